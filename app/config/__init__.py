@@ -1,0 +1,1 @@
+"""Typed options, derived values and the DeepSpeed config."""

@@ -1,0 +1,1 @@
+"""Files to rows to examples to steps to packs."""

@@ -1,0 +1,1 @@
+"""DeepSpeed set-up, the training step and what a run writes."""

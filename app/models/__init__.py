@@ -1,0 +1,1 @@
+"""Loading, tuning methods and the kernels of the fast path."""

@@ -1,0 +1,1 @@
+"""DeepSpeed presets, selected by name with --ds_file."""
