@@ -1,0 +1,62 @@
+"""The `zerotune` command. Heavy libraries load only after the options have been read."""
+
+import importlib
+import logging
+import os
+import sys
+import warnings
+
+from zerotune import __version__, ranks
+from zerotune.config.options import GenerateOptions, InspectOptions, ModelOptions, RunOptions
+from zerotune.config.parsing import parse
+from zerotune.errors import ReportedError, UserError, suggestion
+
+COMMANDS: dict[str, tuple[str, tuple[type, ...]]] = {
+    "train": ("Fine-tune a model.", (RunOptions,)),
+    "inspect": ("Show rows as the model sees them, with the labels highlighted.", (InspectOptions, RunOptions)),
+    "generate": ("Answer a prompt, with the template that training used.", (ModelOptions, GenerateOptions)),
+}
+
+
+def main(argv: list[str] | None = None) -> int:
+    _quieten_libraries()
+    status = 0
+    try:
+        _run(sys.argv[1:] if argv is None else argv)
+    except ReportedError as error:
+        agreed = ranks.agree_on(error)
+        ranks.say(f"zerotune: error: {agreed}")
+        status = agreed.status
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:  # The reader, such as `head`, has seen enough.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    ranks.disconnect()
+    return status
+
+
+def _run(argv: list[str]) -> None:
+    command = argv[0] if argv else "--help"
+    if command in ("-h", "--help"):
+        lines = [f"  {name:10}{description}" for name, (description, _) in COMMANDS.items()]
+        print("usage: zerotune COMMAND [options]\n", *lines, "\nzerotune COMMAND --help lists the options.", sep="\n")
+    elif command == "--version":
+        print(__version__)
+    elif command not in COMMANDS:
+        hint = suggestion(command, COMMANDS) or f" The commands are {', '.join(COMMANDS)}."
+        raise UserError(f"There is no command {command}.{hint}")
+    else:
+        description, holders = COMMANDS[command]
+        given = parse(argv[1:], command, description, *holders)
+        importlib.import_module(f"zerotune.commands.{command}").run(given)
+
+
+def _quieten_libraries() -> None:
+    if os.environ.get("ZEROTUNE_VERBOSE"):
+        return
+    logging.disable(logging.WARNING)
+    warnings.simplefilter("ignore")
+    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
+    if ranks.rank() != 0 or not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")

@@ -1,0 +1,172 @@
+"""Every option, with its type, default, limits and help line. None means "work it out"."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+Precision = Literal["bf16", "fp16", "fp32"]
+Mode = Literal["auto", "chat", "raw"]
+ScheduleType = Literal["constant", "linear", "cosine", "cosine_with_restarts", "polynomial", "warmup_decay"]
+
+DEFAULT_LEARNING_RATES = {"lora": 2e-4, "freeze": 5e-5, "all": 2e-5}
+
+
+def option(default: Any, help: str, **rules: Any) -> Any:
+    """Rules are `required`, `commas` (a comma list) and the limits `at_least`, `above`, `at_most`, `below`."""
+    return field(default=default, metadata={"help": help, **rules})
+
+
+@dataclass(frozen=True)
+class ModelOptions:
+    """Model"""
+
+    model_name_or_path: str = option("", "A hub name, a folder, or an output of zerotune.", required=True)
+    trust_remote_code: bool = option(False, "Run code that comes with the model.")
+
+
+@dataclass(frozen=True)
+class TuningOptions:
+    """Tuning"""
+
+    train_type: Literal["lora", "freeze", "all"] = option("lora", "Train an adapter, some layers, or all weights.")
+    lora_dim: int = option(16, "The adapter's rank.", at_least=1)
+    lora_alpha: float = option(32.0, "The adapter's output is scaled by lora_alpha / lora_dim.", above=0)
+    lora_dropout: float = option(0.0, "Dropout on the adapter's input.", at_least=0, below=1)
+    lora_module_name: str | None = option(
+        None, "Comma list of modules to adapt. Default: all linear layers but the head.", commas=True
+    )
+    freeze_module_name: str | None = option(
+        None, "Comma list of name parts that stay trainable under freeze. Default: the top two layers.", commas=True
+    )
+
+
+@dataclass(frozen=True)
+class DataOptions:
+    """Data"""
+
+    train_path: tuple[Path, ...] = option((), "JSON or JSON Lines files to train on.", required=True)
+    encoding: str = option("utf-8", "The text encoding of the data files.")
+    prompt_key: str | None = option(None, "The column that holds the prompt, if it has no usual name.")
+    answer_key: str | None = option(None, "The column that holds the answer, if it has no usual name.")
+    system_prompt: str | None = option(None, "The system prompt for rows that have none.")
+    mode: Mode = option("auto", "How a row becomes tokens. auto: chat if the tokenizer has a template, else raw.")
+    max_len: int | None = option(None, "Most tokens in a row. Default: the model's context, at most 4096.", at_least=2)
+    max_src_len: int | None = option(None, "Most tokens in a prompt. Default: no limit.", at_least=1)
+    is_skip: bool = option(False, "Drop rows that would be cut.")
+
+
+@dataclass(frozen=True)
+class BatchOptions:
+    """Batches and length"""
+
+    global_batch_size: int | None = option(None, "Examples per step, over all ranks. Default: 16.", at_least=1)
+    per_device_train_batch_size: int | None = option(
+        None, "Sets the examples per step to this x gradient_accumulation_steps x ranks.", at_least=1
+    )
+    gradient_accumulation_steps: int | None = option(None, "See per_device_train_batch_size.", at_least=1)
+    drop_last: bool = option(False, "Leave out an epoch's last step if it is short.")
+    shuffle: bool = option(True, "Shuffle the rows anew in each epoch.")
+    num_train_epochs: float = option(1.0, "Passes over the data.", above=0)
+    max_steps: int | None = option(None, "Train this many steps, whatever num_train_epochs says.", at_least=1)
+    seed: int = option(1234, "Seeds the order of rows, new weights and dropout.", at_least=0, below=2**63)
+
+
+@dataclass(frozen=True)
+class OptimizerOptions:
+    """Optimizer (AdamW)"""
+
+    learning_rate: float = option(
+        None,
+        "The peak learning rate. Default: "
+        + ", ".join(f"{rate:.0e} for {method}" for method, rate in DEFAULT_LEARNING_RATES.items())
+        + ".",
+        at_least=0,
+    )
+    weight_decay: float = option(0.0, "Decoupled weight decay, not on biases and norms.", at_least=0)
+    adam_beta1: float = option(0.9, "Decay of the gradient's running mean.", at_least=0, below=1)
+    adam_beta2: float = option(0.999, "Decay of the squared gradient's running mean.", at_least=0, below=1)
+    adam_epsilon: float = option(1e-8, "Added to Adam's denominator.", above=0)
+    max_grad_norm: float = option(1.0, "Clip the gradient to this norm; 0 does not clip.", at_least=0)
+    layer_decay: float = option(
+        1.0, "Scale the learning rate by this for each layer below the top.", above=0, at_most=1
+    )
+
+
+@dataclass(frozen=True)
+class ScheduleOptions:
+    """Learning-rate schedule"""
+
+    lr_scheduler_type: ScheduleType = option("cosine", "The schedule after warm-up.")
+    warmup_ratio: float | None = option(None, "The share of steps that warm up. Default: 0.03.", at_least=0, at_most=1)
+    warmup_steps: int | None = option(None, "The steps that warm up; beats warmup_ratio.", at_least=0)
+    warmup_type: Literal["linear", "log"] = option("linear", "The warm-up's shape; log is DeepSpeed's.")
+    warmup_lr_init: float = option(0.0, "The learning rate at which warm-up starts.", at_least=0)
+    lr_end: float | None = option(None, "The final learning rate. Default: 0, or 1e-7 if polynomial.", at_least=0)
+    num_cycles: float | None = option(None, "Cycles of a cosine. Default: 0.5, or 1 with restarts.", above=0)
+    power: float = option(1.0, "The exponent of polynomial and warmup_decay.", above=0)
+    decay_steps: int | None = option(None, "The step at which decay ends. Default: the run's steps.", at_least=1)
+    use_cosine: bool = option(False, "Make warmup_decay follow a cosine.")
+
+
+@dataclass(frozen=True)
+class EngineOptions:
+    """Engine"""
+
+    zero_stage: int | None = option(None, "ZeRO stage 0 to 3. Default: the fastest that fits.", at_least=0, at_most=3)
+    offload: bool = option(False, "Keep the optimizer, and at stage 3 the weights too, in host memory.")
+    ds_file: str | None = option(None, "A DeepSpeed config file, or the name of a preset.")
+    precision: Literal["auto", "bf16", "fp16", "fp32"] = option("auto", "auto picks what the hardware does fast.")
+    gradient_checkpointing: bool | None = option(
+        None, "Recompute activations in all layers, or in none. Default: only as needed to fit."
+    )
+    pack_tokens: int | None = option(None, "Tokens per forward pass. Default: from the memory at hand.", at_least=1)
+
+
+@dataclass(frozen=True)
+class OutputOptions:
+    """Output"""
+
+    output_dir: Path | None = option(None, "Where the run writes. Required for training.")
+    show_loss_step: int = option(10, "Print a line every this many steps.", at_least=1)
+    save_dtype: Precision | None = option(None, "The type of saved weights. Default: the training precision.")
+
+
+@dataclass(frozen=True)
+class RunOptions:
+    model: ModelOptions
+    tuning: TuningOptions
+    data: DataOptions
+    batch: BatchOptions
+    optimizer: OptimizerOptions
+    schedule: ScheduleOptions
+    engine: EngineOptions
+    output: OutputOptions
+
+
+@dataclass(frozen=True)
+class InspectOptions:
+    """Inspection"""
+
+    rows: int | None = option(None, "How many rows to show. Default: 3, or all with --json.", at_least=1)
+    json: bool = option(False, "Print a JSON line per row, with input_ids and labels.")
+
+
+@dataclass(frozen=True)
+class GenerateOptions:
+    """Generation"""
+
+    prompt: str = option("", "The text to answer.", required=True)
+    system_prompt: str | None = option(None, "Default: the system prompt that training used.")
+    mode: Mode = option("auto", "How the prompt becomes tokens. auto: as in training.")
+    max_new_tokens: int = option(256, "Most tokens in an answer.", at_least=1)
+    temperature: float = option(0.0, "Sample at this temperature; 0 takes the likeliest token.", at_least=0)
+    seed: int = option(1234, "Seeds the sampling.", at_least=0, below=2**63)
+    precision: Literal["auto", "bf16", "fp16", "fp32"] = option("auto", "auto picks what the hardware does fast.")
+
+
+# Ways to say one thing. A source of higher rank that uses one way silences the others below it.
+ALTERNATIVES = (
+    ({"global_batch_size"}, {"per_device_train_batch_size", "gradient_accumulation_steps"}),
+    ({"warmup_ratio"}, {"warmup_steps"}),
+    ({"num_train_epochs"}, {"max_steps"}),
+)

@@ -1,0 +1,202 @@
+"""Finds the fastest route on which this model, on this device, gives the gradient of its own forward."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from zerotune import ranks
+from zerotune.data.examples import Ids, Sequence
+from zerotune.data.packs import Layout, Pack, collate
+from zerotune.data.rows import UNLABELLED
+from zerotune.errors import ReportedError
+from zerotune.models.head import LogitTransform
+from zerotune.models.loading import gathered
+from zerotune.models.structure import balances_experts, blocks_of, length_thresholds, most_pack_tokens, size_of
+from zerotune.objectives.causal import CausalObjective, Route
+
+TOLERANCES = {torch.float32: 1e-3, torch.float16: 0.05, torch.bfloat16: 0.25}
+COMPARED_PARAMETERS = 1 << 27
+SAMPLE_TOKENS = 48
+
+
+class Disagreement(Exception):
+    pass
+
+
+def choose_route(engine: Any, sample: Ids, longest_row: int) -> list[str]:
+    """Puts the objective on its route, and returns why each faster one was refused. `sample` is real text."""
+    objective: CausalObjective = engine.module
+    config = objective.model.config
+    if balances_experts(config):
+        return ["its expert-balancing loss depends on which rows share a pass"]
+    refusals = [
+        f"rows of over {length} tokens meet its {feature}"
+        for feature, length in length_thresholds(config).items()
+        if longest_row > length
+    ]
+    layouts = [] if refusals else [(Layout.TREE, False), (Layout.PADDED, False)]
+    if longest_row > (most_pack_tokens(config) or longest_row):
+        layouts = layouts[1:]
+    if (Layout.TREE, False) in layouts and objective.device.type == "cuda":
+        layouts.insert(0, (Layout.TREE, True))
+
+    with _perturbed(objective):
+        check = _Check(engine, np.resize(sample, SAMPLE_TOKENS))
+        transform = check.attempt("the head on labels only", check.fit_head, refusals)
+        route = Route(*(layouts or [(Layout.SINGLE, False)])[0], transform, bool(objective.fused_forwards))
+        if not check.attempt("", lambda: check.verify(route), []):
+            route = check.climb(route, layouts, refusals)
+    objective.take(route)
+    return refusals
+
+
+@contextmanager
+def _perturbed(objective: CausalObjective) -> Iterator[None]:
+    """Dropout off, and adapters moved: a fresh adapter is zero, and would hide a route that bypasses it."""
+    adapters = [p for name, p in objective.named_parameters() if "lora_B" in name or "lora_embedding_A" in name]
+    generator = torch.Generator().manual_seed(0)
+    with gathered(adapters, writing=True), torch.no_grad():
+        originals = [parameter.clone() for parameter in adapters]
+        for parameter in adapters:
+            parameter += 0.01 * torch.randn(parameter.shape, generator=generator).to(parameter)
+    objective.eval()
+    yield
+    objective.train()
+    with gathered(adapters, writing=True), torch.no_grad():
+        for parameter, original in zip(adapters, originals, strict=True):
+            parameter.copy_(original)
+
+
+class _Check:
+    def __init__(self, engine: Any, sample: Ids) -> None:
+        self.engine = engine
+        self.objective: CausalObjective = engine.module
+        self.tolerance = TOLERANCES[engine.get_data_types()[0]]
+        self.parameters = _compared_parameters(self.objective.model)
+
+        def row(*parts: slice, labelled_from: int) -> Sequence:
+            ids = np.concatenate([sample[part] for part in parts])
+            return Sequence(ids, np.where(np.arange(len(ids)) < labelled_from, UNLABELLED, ids).astype(np.int32))
+
+        # Two branches from one trunk. Between them lies a third without labels, which nothing may depend on.
+        trunk = slice(0, 8)
+        self.rows = [row(trunk, slice(8, 18), labelled_from=6), row(trunk, slice(34, 48), labelled_from=8)]
+        self.decoy = row(trunk, slice(18, 34), labelled_from=SAMPLE_TOKENS)
+        self.objective.take(Route())
+        results = [self._run(collate([row], Layout.SINGLE)) for row in self.rows]
+        self.loss = sum(loss for loss, _, _ in results)
+        self.gradients = [first.add_(second) for first, second in zip(results[0][1], results[1][1], strict=True)]
+        if not all(ranks.gather(bool(np.isfinite(self.loss)))):
+            raise ReportedError(
+                "The model's loss is not finite even before training. Its weights are damaged, "
+                "or it overflows in this precision: try --precision bf16 or fp32."
+            )
+
+    def attempt(self, what: str, action: Any, refusals: list[str]) -> Any:
+        """The action's result if it works on every rank."""
+        result = failure = None
+        try:
+            result = action()
+        except Disagreement as error:
+            failure = str(error)
+        except Exception as error:  # Model code can fail in any way on inputs that it does not expect.
+            failure = f"{type(error).__name__}: {str(error).partition(chr(10))[0][:160]}"
+            self.engine.empty_partition_cache()
+        failure = next(filter(None, ranks.gather(failure)), None)
+        if failure:
+            refusals.append(f"not {what}: {failure}")
+        return None if failure else result
+
+    def climb(self, wanted: Route, layouts: list[tuple[Layout, bool]], refusals: list[str]) -> Route:
+        """Starts from the model's own forward, and keeps each shortcut that agrees with it."""
+        route = Route()
+
+        def improved(what: str, **change: Any) -> Route:
+            faster = replace(route, **change)
+            return faster != route and self.attempt(what, lambda: self.verify(faster), refusals) or route
+
+        route = improved("the head on labels only", chunked_head=wanted.chunked_head)
+        route = improved("fused layers", fused=wanted.fused)
+        for layout, flex in layouts:
+            if route.layout is Layout.SINGLE:
+                route = improved("FlexAttention" if flex else layout.value, layout=layout, flex=flex)
+        return route
+
+    @torch.no_grad()
+    def fit_head(self) -> LogitTransform:
+        responses = []
+
+        def probe(_: nn.Module, __: Any, logits: Tensor) -> Tensor:
+            return LogitTransform.probe(logits.shape[-1]).to(logits.device).repeat(*logits.shape[:-1], 1)
+
+        model = self.objective.model
+        with (
+            model.get_output_embeddings().register_forward_hook(probe),
+            model.register_forward_hook(lambda _, __, output: responses.append(output.logits[0, 0].float().cpu())),
+        ):
+            self.objective(collate(self.rows[:1], Layout.SINGLE))
+        return LogitTransform.fit(responses[0])
+
+    def verify(self, route: Route) -> Route:
+        self.objective.take(route)
+        together = [self.rows[0], self.decoy, self.rows[1]]
+        groups = [[row] for row in self.rows] if route.layout is Layout.SINGLE else [together]
+        packs = [collate(group, route.layout) for group in groups]
+        results = [self._run(pack) for pack in packs]
+        loss = sum(loss for loss, _, _ in results)
+        if route.layout is Layout.TREE:
+            self._verify_tree(packs[0], loss, results[0][2])
+        if not abs(loss - self.loss) <= self.tolerance / 10 * (abs(self.loss) + 1):
+            raise Disagreement(f"the loss is {loss:.6g} in place of {self.loss:.6g}")
+        norms = torch.stack([gradient.norm() for gradient in self.gradients])
+        found = (sum(parts) for parts in zip(*(gradients for _, gradients, _ in results), strict=True))
+        errors = torch.stack([(ours - theirs).norm() for ours, theirs in zip(found, self.gradients, strict=True)])
+        # Each tensor on its own, but with slack for those whose gradient is only noise.
+        worst = (errors / (norms + norms.mean() + 1e-30)).max().item()
+        if not worst <= self.tolerance:
+            raise Disagreement(f"a gradient differs by {worst:.2%}")
+        return route
+
+    def _verify_tree(self, pack: Pack, loss: float, embedding_gradient: Tensor) -> None:
+        """Two tests that rounding cannot blur, as it blurs the comparison in 16 bits."""
+        assert pack.tree
+        with torch.no_grad():
+            moved = self.objective(replace(pack, tree=replace(pack.tree, positions=pack.tree.positions // 2))).item()
+        is_needed = torch.from_numpy(pack.tree.seen_until[:, None] > pack.label_at)
+        is_needed &= torch.arange(len(is_needed))[:, None] <= torch.from_numpy(pack.label_at)
+        if embedding_gradient.flatten(0, 1).cpu()[~is_needed.any(dim=1)].any():
+            raise Disagreement("rows would see each other")
+        if moved == loss:
+            raise Disagreement("the model takes no positions")
+
+    def _run(self, pack: Pack) -> tuple[float, list[Tensor], Tensor]:
+        """The loss, and its gradients by the compared parameters and by the embedded tokens."""
+        nudges: list[Tensor] = []
+
+        def nudge(_: nn.Module, __: Any, embedded: Tensor) -> Tensor:
+            nudges.append(torch.zeros_like(embedded, requires_grad=True))
+            return embedded + nudges[-1]
+
+        with self.objective.model.get_input_embeddings().register_forward_hook(nudge):
+            loss = self.objective(pack)
+        # `grad` leaves DeepSpeed's buffers as they are.
+        *gradients, by_embedding = torch.autograd.grad(loss, [*self.parameters, nudges[0]], allow_unused=True)
+        self.engine.empty_partition_cache()
+        zero = torch.zeros((), device=loss.device)
+        return loss.item(), [zero.clone() if g is None else g.float() for g in gradients], by_embedding
+
+
+def _compared_parameters(model: nn.Module) -> list[nn.Parameter]:
+    """As many trained parameters as is cheap, the outer blocks' first."""
+    blocks = blocks_of(model)
+    chosen, room = [], COMPARED_PARAMETERS
+    for parameter in dict.fromkeys([*blocks[0].parameters(), *blocks[-1].parameters(), *model.parameters()]):
+        if parameter.requires_grad and (size_of(parameter) <= room or not chosen):
+            chosen.append(parameter)
+            room -= size_of(parameter)
+    return chosen

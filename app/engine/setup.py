@@ -1,0 +1,52 @@
+"""Hands the model to DeepSpeed."""
+
+import contextlib
+import copy
+import io
+from typing import Any
+
+import deepspeed
+from deepspeed.runtime.config import DeepSpeedConfig
+
+from zerotune import ranks
+from zerotune.config.options import OptimizerOptions
+from zerotune.engine.optimizer import Scheduler, adamw
+from zerotune.errors import UserError
+from zerotune.objectives.causal import CausalObjective
+from zerotune.schedules import Schedule
+
+
+def connect() -> None:
+    ranks.connect()
+    # On a CPU DeepSpeed would spend half a minute compiling an all-reduce that only inference uses.
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    deepspeed.init_distributed(verbose=False)
+
+
+def check_config(config: dict[str, Any], file: str | None) -> None:
+    try:
+        DeepSpeedConfig(copy.deepcopy(config))
+    except Exception as error:  # DeepSpeed raises assertions and pydantic errors, among others.
+        cause = " ".join(str(error).partition("[type=")[0].split())
+        raise UserError(f"DeepSpeed refuses the settings of --ds_file {file}: {cause}") from None
+
+
+def start_engine(
+    objective: CausalObjective, config: dict[str, Any], options: OptimizerOptions, schedule: Schedule
+) -> Any:
+    stage = config["zero_optimization"]["stage"]
+    is_fp32 = not (config["bf16"]["enabled"] or config["fp16"]["enabled"])
+    optimizer = adamw(objective.model, options, needs_guard=stage == 0 and is_fp32)
+    with contextlib.redirect_stdout(io.StringIO()):
+        engine, *_ = deepspeed.initialize(
+            model=objective,
+            optimizer=optimizer,
+            lr_scheduler=Scheduler(optimizer, schedule),
+            config=copy.deepcopy(config),
+        )
+    if hasattr(engine.optimizer, "loss_scaler"):  # The loop stops a run that keeps overflowing, and says why.
+        engine.optimizer.loss_scaler.raise_error_at_min_scale = False
+    if stage == 3:
+        for module, parameter in objective.borrowed_parameters():
+            deepspeed.zero.register_external_parameter(module, parameter)
+    return engine

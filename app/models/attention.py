@@ -1,0 +1,70 @@
+"""Attention over a pack's tree, plugged into transformers so that model code stays theirs."""
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import AttentionInterface, AttentionMaskInterface
+
+from zerotune.data.packs import Tree
+from zerotune.models.flex import FlexPlan
+from zerotune.models.tiles import TilePlan
+
+PACKED = "zerotune_packed"
+HARMLESS_ARGUMENTS = {"position_ids", "cache_position"}
+
+
+@dataclass(frozen=True)
+class Window:
+    """Stands in for a layer's mask. The model hands each layer the one for its kind."""
+
+    size: int | None
+
+
+class PackAttention:
+    """Travels as a forward argument, so a recomputed layer sees its own pack. Plans are shared by the layers."""
+
+    def __init__(self, tree: Tree, use_flex: bool) -> None:
+        self.use_flex = use_flex
+        self.longest = int(tree.positions.max()) + 1
+        self.flex_plan = functools.cache(functools.partial(FlexPlan, tree))
+        self.tile_plan = functools.cache(functools.partial(TilePlan, tree))
+
+
+def _window(local_size: int | None = None, **_: Any) -> Window:
+    return Window(local_size)
+
+
+def _attend(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Window | None,
+    *,
+    pack_attention: PackAttention,
+    scaling: float | None = None,
+    dropout: float = 0.0,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
+    **others: Any,
+) -> tuple[Tensor, None]:
+    """Takes [1, heads, tokens, channels] and returns [1, tokens, heads, channels]."""
+    unknown = {name for name, other in others.items() if isinstance(other, Tensor)} - HARMLESS_ARGUMENTS
+    if unknown or isinstance(attention_mask, Tensor):
+        raise NotImplementedError(f"{type(module).__name__} shapes its attention with {unknown or 'its own mask'}")
+    window = attention_mask.size if attention_mask else None
+    if window is not None and window >= pack_attention.longest:
+        window = None
+    scale = query.shape[-1] ** -0.5 if scaling is None else scaling
+    if pack_attention.use_flex and not dropout and s_aux is None:
+        return pack_attention.flex_plan(window, query.device).attend(query, key, value, scale, softcap), None
+    plan = pack_attention.tile_plan(window, query.device, query.dtype)
+    with torch.autocast(query.device.type, enabled=False):
+        return plan.attend(query, key, value, scale, softcap, s_aux, dropout), None
+
+
+AttentionInterface.register(PACKED, _attend)
+AttentionMaskInterface.register(PACKED, _window)

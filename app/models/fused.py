@@ -1,0 +1,75 @@
+"""Stand-ins for common modules that make fewer passes over memory. They use the modules' own parameters."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from peft.tuners import lora
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+
+def fused_forwards(model: nn.Module) -> dict[nn.Module, Callable[..., Tensor]]:
+    forwards: dict[nn.Module, Callable[..., Tensor]] = {}
+    for module in model.modules():
+        if type(module) is lora.Linear and _is_plain_lora(module):
+            forwards[module] = functools.partial(_lora_forward, module)
+    return forwards
+
+
+def _is_plain_lora(module: Any) -> bool:
+    (name,) = module.active_adapters
+    has_extras = name in module.lora_variant or module.lora_B[name].bias is not None
+    return type(module.base_layer) in (nn.Linear, Conv1D) and not has_extras
+
+
+def _lora_forward(module: Any, inputs: Tensor) -> Tensor:
+    (name,) = module.active_adapters
+    base, dropout = module.base_layer, module.lora_dropout[name]
+    dropped = dropout(inputs) if module.training and not isinstance(dropout, nn.Identity) else None
+    down, up = module.lora_A[name].weight, module.lora_B[name].weight
+    return _LoraLinear.apply(
+        inputs, dropped, down, up, base.weight, base.bias, module.scaling[name], type(base) is Conv1D
+    )
+
+
+class _LoraLinear(torch.autograd.Function):
+    """The adapter's product is added into the base layer's result, in both directions."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        inputs: Tensor,
+        dropped: Tensor | None,
+        down: Tensor,
+        up: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        scale: float,
+        is_transposed: bool,
+    ) -> Tensor:
+        adapter_inputs = (inputs if dropped is None else dropped).reshape(-1, inputs.shape[-1])
+        narrow = (adapter_inputs @ down.T).mul_(scale)
+        outputs = inputs.new_empty(*inputs.shape[:-1], len(up))
+        flat = torch.mm(narrow, up.T, out=outputs.view(-1, len(up)))
+        flat.addmm_(inputs.reshape(-1, inputs.shape[-1]), weight if is_transposed else weight.T)
+        # Parameters are saved as they are: a view would keep ZeRO-3 from freeing them.
+        ctx.save_for_backward(adapter_inputs, narrow, down, up, weight)
+        ctx.scale, ctx.is_transposed, ctx.has_dropout = scale, is_transposed, dropped is not None
+        return outputs if bias is None else outputs.add_(bias)
+
+    @staticmethod
+    def backward(ctx: Any, outer: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        adapter_inputs, narrow, down, up, weight = ctx.saved_tensors
+        flat = outer.reshape(-1, outer.shape[-1])
+        narrow_gradient = (flat @ up).mul_(ctx.scale)
+        inputs_gradient = dropped_gradient = None
+        if ctx.needs_input_grad[0]:
+            shape = (*outer.shape[:-1], -1)
+            through_adapter, weight = narrow_gradient @ down, weight.T if ctx.is_transposed else weight
+            if ctx.has_dropout:
+                inputs_gradient, dropped_gradient = (flat @ weight).view(shape), through_adapter.view(shape)
+            else:
+                inputs_gradient = through_adapter.addmm_(flat, weight).view(shape)
+        return inputs_gradient, dropped_gradient, narrow_gradient.T @ adapter_inputs, flat.T @ narrow, *[None] * 4

@@ -1,0 +1,122 @@
+"""Cross-entropy straight from hidden states, in chunks: the tokens-by-vocabulary matrix never exists."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from peft.tuners import lora
+from peft.tuners.trainable_tokens import TrainableTokensLayer
+from peft.utils.other import TrainableTokensWrapper
+from torch import Tensor, nn
+
+CPU_LOGITS, GPU_LOGITS = 1 << 24, 1 << 28  # per chunk
+CACHED_LOGITS = 1 << 20  # A CPU takes the softmax of this many at a time, while they are in its cache.
+# The head's gradient sums over a chunk before any loss scale is known; this keeps that within fp16's range.
+HEADROOM = 64
+
+
+@dataclass(frozen=True)
+class LogitTransform:
+    """What a model does to its head's output: cap * tanh(scale * x / cap)."""
+
+    scale: float = 1.0
+    cap: float | None = None
+
+    def __call__(self, logits: Tensor) -> Tensor:
+        scaled = logits if self.scale == 1 else logits * self.scale
+        return scaled if self.cap is None else torch.tanh(scaled / self.cap) * self.cap
+
+    @staticmethod
+    def probe(size: int) -> Tensor:
+        return torch.cat([torch.tensor([2.0**-10, 2.0**30]), torch.linspace(-100, 100, size - 2)])
+
+    @classmethod
+    def fit(cls, response: Tensor) -> "LogitTransform":
+        """The transform that turns `probe` into `response`. Measuring needs no list of config keys."""
+        probe = cls.probe(len(response))
+        scale, far_scale = (response[:2] / probe[:2]).tolist()
+        cap = None if math.isclose(scale, far_scale, rel_tol=1e-3) else response[1].item()
+        transform = cls(1.0 if math.isclose(scale, 1, rel_tol=1e-6) else scale, cap)
+        if not torch.allclose(transform(probe), response, rtol=1e-5, atol=1e-5):
+            raise NotImplementedError("the model does more to its logits than scale and cap them")
+        return transform
+
+
+def head_weights(head: Any) -> tuple[Tensor, Tensor | None]:
+    """The weight and bias that the head amounts to, its adapter included."""
+    if isinstance(head, TrainableTokensWrapper):
+        head = head.token_adapter
+    if isinstance(head, TrainableTokensLayer):
+        return head.get_merged_weights(head.active_adapters), head.base_layer.bias
+    if isinstance(head, nn.Linear):
+        return head.weight, head.bias
+    # A merged adapter is exact in fp32 only: in 16 bits, small updates would be rounded away.
+    if isinstance(head, lora.Linear) and head.weight.dtype == torch.float32:
+        (name,) = head.active_adapters
+        if isinstance(head.lora_dropout[name], nn.Identity) and name not in head.lora_variant:
+            update = head.lora_B[name].weight @ head.lora_A[name].weight
+            return head.weight + head.scaling[name] * update, head.bias
+    raise NotImplementedError(f"the head is a {type(head).__module__}.{type(head).__name__}")
+
+
+def summed_loss(hidden: Tensor, head: nn.Module, transform: LogitTransform, targets: Tensor, weights: Tensor) -> Tensor:
+    weight, bias = head_weights(head)
+    needs = [torch.is_grad_enabled() and part is not None and part.requires_grad for part in (hidden, weight, bias)]
+    return _ChunkedLoss.apply(hidden.to(weight.dtype), weight, bias, transform, targets, weights, needs)
+
+
+class _ChunkedLoss(torch.autograd.Function):
+    """Takes each chunk's gradient while its logits are at hand, so nothing is computed twice."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        transform: LogitTransform,
+        targets: Tensor,
+        weights: Tensor,
+        needs: list[bool],
+    ) -> Tensor:
+        on_cpu, vocabulary = hidden.device.type == "cpu", len(weight)
+        rows = max(1, (CPU_LOGITS if on_cpu else GPU_LOGITS) // vocabulary)
+        softmax_rows = max(1, CACHED_LOGITS // vocabulary) if on_cpu else rows
+        shapes = (hidden.shape, weight.shape, (vocabulary,))
+        ctx.dtype = weight.dtype
+        ctx.gradients = hidden_gradient, weight_gradient, bias_gradient = [
+            hidden.new_zeros(shape, dtype=torch.float32) if need else None
+            for shape, need in zip(shapes, needs, strict=True)
+        ]
+        losses = []
+        for start in range(0, len(hidden), rows):
+            chunk = slice(start, start + rows)
+            logits = nn.functional.linear(hidden[chunk], weight, bias)
+            for part, part_targets in zip(logits.split(softmax_rows), targets[chunk].split(softmax_rows), strict=True):
+                losses.append(_swap_for_gradient(part, part_targets[:, None], transform))
+            counts = weights[chunk, None]
+            if hidden_gradient is not None:
+                hidden_gradient[chunk] = (logits @ weight) * counts
+            if weight_gradient is not None:
+                weight_gradient.add_(logits.T @ (hidden[chunk] * (counts / HEADROOM)).to(logits.dtype), alpha=HEADROOM)
+            if bias_gradient is not None:
+                bias_gradient += counts[:, 0] @ logits.float()
+        return torch.cat(losses) @ weights
+
+    @staticmethod
+    def backward(ctx: Any, outer: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        gradients, ctx.gradients = ctx.gradients, None
+        return *(None if inner is None else inner.mul_(outer).to(ctx.dtype) for inner in gradients), *[None] * 4
+
+
+def _swap_for_gradient(logits: Tensor, targets: Tensor, transform: LogitTransform) -> Tensor:
+    """Returns each row's loss, and overwrites the row with that loss's gradient."""
+    transformed = transform(logits.float())
+    log_probabilities = transformed.log_softmax(-1)
+    losses = -log_probabilities.gather(1, targets)[:, 0]
+    gradient = log_probabilities.exp_().scatter_add_(1, targets, losses.new_full(targets.shape, -1))
+    if transform.cap is not None:
+        gradient *= 1 - (transformed / transform.cap).square()
+    logits.copy_(gradient if transform.scale == 1 else gradient.mul_(transform.scale))
+    return losses

@@ -1,0 +1,95 @@
+"""Who this process is among the ranks, and how ranks agree. Importing this is cheap."""
+
+import functools
+import os
+import sys
+from datetime import timedelta
+from typing import Any, TypeVar
+
+from zerotune.errors import ReportedError
+
+T = TypeVar("T")
+
+# One rank may read data or write weights for long while the others wait.
+PATIENCE = timedelta(days=1)
+
+
+class AgreedError(ReportedError):
+    """An error that all ranks know of."""
+
+    def __init__(self, message: str, status: int) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+def rank() -> int:
+    return int(os.environ.get("RANK", 0))
+
+
+def count() -> int:
+    return int(os.environ.get("WORLD_SIZE", 1))
+
+
+def local_rank() -> int:
+    return int(os.environ.get("LOCAL_RANK", 0))
+
+
+def say(text: str) -> None:
+    """Tells the user something, once. Standard output stays free for results."""
+    if rank() == 0:
+        print(text, file=sys.stderr, flush=True)
+
+
+@functools.cache
+def connect() -> Any:
+    """Starts torch's default group on the device's backend, and returns a host-side group for agreeing."""
+    import torch.distributed as dist
+    from deepspeed.accelerator import get_accelerator
+
+    for name, value in (("RANK", rank()), ("WORLD_SIZE", count()), ("LOCAL_RANK", local_rank())):
+        os.environ[name] = str(value)
+    accelerator = get_accelerator()
+    accelerator.set_device(local_rank())
+    # A lone rank needs no port, so it cannot collide with another job.
+    store = dist.HashStore() if count() == 1 else None
+    dist.init_process_group(accelerator.communication_backend_name(), store=store, rank=rank(), world_size=count())
+    return dist.new_group(backend="gloo", timeout=PATIENCE)
+
+
+def gather(value: T) -> list[T]:
+    """Every rank's value. If a rank has come here through `agree_on`, all raise its error."""
+    if count() == 1:
+        return [value]
+    import torch.distributed as dist
+
+    values: list[Any] = [None] * count()
+    dist.all_gather_object(values, value, group=connect())
+    for other in values:
+        if isinstance(other, dict) and "agreed_error" in other:
+            raise AgreedError(*other["agreed_error"])
+    return values
+
+
+def check_in() -> None:
+    """Waits for all ranks. Call it between work that may fail on one rank and the next collective."""
+    gather(None)
+
+
+def agree_on(error: ReportedError) -> ReportedError:
+    """Hands this rank's error to the others at their next `gather`, and returns the one that all report."""
+    if not isinstance(error, AgreedError):
+        try:
+            gather({"agreed_error": (str(error), error.status)})
+        except AgreedError as agreed:
+            return agreed
+    return error
+
+
+def disconnect() -> None:
+    """Leaves together: a launcher kills the remaining ranks as soon as one exits with an error."""
+    if connect.cache_info().currsize:
+        import torch.distributed as dist
+
+        dist.barrier(group=connect())
+        dist.destroy_process_group()
+        connect.cache_clear()
