@@ -40,6 +40,8 @@ def save_model(
             _write_text_settings(model, aside, template, system_prompt)
         except (OSError, SafetensorError) as error:
             raise ReportedError(f"Cannot write {folder}: {error}") from None
+        for path in aside.glob("*.safetensors"):  # The library makes them private, whatever the umask.
+            path.chmod(aside.stat().st_mode & 0o666)
         aside.rename(folder)
     return ranks.check_in()
 

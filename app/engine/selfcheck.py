@@ -106,7 +106,7 @@ class _Check:
             failure = str(error)
         except Exception as error:  # Model code can fail in any way on inputs that it does not expect.
             failure = f"{type(error).__name__}: {str(error).partition(chr(10))[0][:160]}"
-            self.engine.empty_partition_cache()
+            self._release_shards()
         failure = next(filter(None, ranks.gather(failure)), None)
         if failure:
             refusals.append(f"not {what}: {failure}")
@@ -174,6 +174,10 @@ class _Check:
         if moved == loss:
             raise Disagreement("the model takes no positions")
 
+    def _release_shards(self) -> None:
+        if self.engine.zero_optimization_partition_weights():
+            self.engine.optimizer.empty_partition_cache()
+
     def _run(self, pack: Pack) -> tuple[float, list[Tensor], Tensor]:
         """The loss, and its gradients by the compared parameters and by the embedded tokens."""
         nudges: list[Tensor] = []
@@ -186,7 +190,7 @@ class _Check:
             loss = self.objective(pack)
         # `grad` leaves DeepSpeed's buffers as they are.
         *gradients, by_embedding = torch.autograd.grad(loss, [*self.parameters, nudges[0]], allow_unused=True)
-        self.engine.empty_partition_cache()
+        self._release_shards()
         zero = torch.zeros((), device=loss.device)
         return loss.item(), [zero.clone() if g is None else g.float() for g in gradients], by_embedding
 

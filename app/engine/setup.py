@@ -12,6 +12,7 @@ from zerotune import ranks
 from zerotune.config.options import OptimizerOptions
 from zerotune.engine.optimizer import Scheduler, adamw
 from zerotune.errors import UserError
+from zerotune.models.loading import DTYPES
 from zerotune.objectives.causal import CausalObjective
 from zerotune.schedules import Schedule
 
@@ -35,8 +36,11 @@ def start_engine(
     objective: CausalObjective, config: dict[str, Any], options: OptimizerOptions, schedule: Schedule
 ) -> Any:
     stage = config["zero_optimization"]["stage"]
-    is_fp32 = not (config["bf16"]["enabled"] or config["fp16"]["enabled"])
-    optimizer = adamw(objective.model, options, needs_guard=stage == 0 and is_fp32)
+    dtype = DTYPES["bf16" if config["bf16"]["enabled"] else "fp16" if config["fp16"]["enabled"] else "fp32"]
+    for parameter in objective.parameters():  # PEFT makes adapters in fp32, and under ZeRO-3 nothing casts them.
+        if parameter.requires_grad and not hasattr(parameter, "ds_id"):
+            parameter.data = parameter.data.to(dtype)
+    optimizer = adamw(objective.model, options, needs_guard=stage == 0 and dtype == DTYPES["fp32"])
     with contextlib.redirect_stdout(io.StringIO()):
         engine, *_ = deepspeed.initialize(
             model=objective,
