@@ -4,14 +4,13 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from zerotune import ranks
-from zerotune.commands.preparation import settle_data
+from zerotune.commands.preparation import prepare_data
 from zerotune.config import derived
 from zerotune.config.derived import RunLength
 from zerotune.config.ds_config import ds_config
 from zerotune.config.ds_file import DsFile
 from zerotune.config.options import EngineOptions, RunOptions
 from zerotune.config.values import Values
-from zerotune.data.dataset import PromptDataset, Tally, read_examples
 from zerotune.data.steps import Steps
 from zerotune.data.templates import Template
 from zerotune.engine.hardware import Hardware
@@ -27,8 +26,6 @@ class Plan:
     options: RunOptions  # with the automatic choices made
     source: ModelSource
     template: Template | None
-    dataset: PromptDataset
-    tallies: list[Tally]
     length: RunLength
     steps: Steps
     schedule: Schedule
@@ -37,37 +34,28 @@ class Plan:
 
 
 def make_plan(options: RunOptions, file: DsFile, given: Values, hardware: Hardware) -> Plan:
-    batch_size = derived.global_batch_size(options.batch, ranks.count())
     engine = _settle_precision(options.engine, given, hardware)
     source = ModelSource.find(options.model)
     tuning = settle_tuning(source, options.tuning, given)
     shape = Shape.of(transformers_model(tune(source.skeleton(), source, tuning, options.batch.seed)))
 
-    data, encoder = settle_data(source, options.data)
-    tallies = [Tally(path) for path in data.train_path]
-    dataset = PromptDataset(example for _, example in read_examples(tallies, data, encoder))
-    length = derived.run_length(options.batch, options.schedule, batch_size, len(dataset))
-    steps = Steps(len(dataset), batch_size, length.steps_per_epoch, options.batch.seed, options.batch.shuffle)
+    data = prepare_data(source, options, ranks.count())
+    options, steps = data.options, data.steps
+    assert steps
+    length = derived.run_length(options.batch, options.schedule, steps.per_epoch)
     schedule = Schedule(options.schedule, options.optimizer.learning_rate, length.warmup_steps, length.decay_steps)
 
-    memory = MemoryModel(shape, hardware, engine, ranks.count(), dataset.longest)
+    memory = MemoryModel(shape, hardware, engine, ranks.count(), max(s.longest for s in steps.sources))
     engine = replace(engine, zero_stage=memory.zero_stage())
     config = ds_config(file, engine, options.optimizer.max_grad_norm, shape.trainable, hardware.is_gpu, ranks.say)
     options = replace(
         options,
         model=replace(options.model, model_name_or_path=source.adapter or source.base),
         tuning=tuning,
-        data=data,
-        batch=replace(
-            options.batch,
-            global_batch_size=batch_size,
-            per_device_train_batch_size=None,
-            gradient_accumulation_steps=None,
-        ),
         engine=engine,
         output=replace(options.output, save_dtype=options.output.save_dtype or engine.precision),  # type: ignore[arg-type]
     )
-    return Plan(options, source, encoder.template, dataset, tallies, length, steps, schedule, memory, config)
+    return Plan(options, source, data.template, length, steps, schedule, memory, config)
 
 
 def _settle_precision(engine: EngineOptions, given: Values, hardware: Hardware) -> EngineOptions:

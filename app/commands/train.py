@@ -41,8 +41,8 @@ def run(given: Values) -> None:
     model = _load(plan)
     objective = CausalObjective(transformers_model(model))
     engine = setup.start_engine(objective, plan.ds_config, options.optimizer, plan.schedule)
-    sample = plan.dataset.input_ids[: plan.dataset.sequence_starts[1] + 4 * SAMPLE_TOKENS][-SAMPLE_TOKENS:]
-    refusals = choose_route(engine, sample, plan.dataset.longest)
+    sample = plan.steps[1].examples[0][0].input_ids[-SAMPLE_TOKENS:]
+    refusals = choose_route(engine, sample, plan.memory.longest_row)
     pack_tokens, recomputed = plan.memory.packing(keeps_logits=not objective.route.chunked_head)
     pack_tokens = min(pack_tokens, most_pack_tokens(plan.source.config) or pack_tokens)
     recompute_top_blocks(objective.model, recomputed)
@@ -57,7 +57,7 @@ def run(given: Values) -> None:
 
     in_lockstep = engine.zero_optimization_partition_gradients()
     packer = Packer(objective.route.layout, pack_tokens, plan.memory.shape.costs, ranks.count(), in_lockstep)
-    reports = train(engine, plan.dataset, plan.steps, packer, plan.length.total_steps)
+    reports = train(engine, plan.steps, packer, plan.length.total_steps)
     follow(reports, folder, plan.length.total_steps, options.output.show_loss_step)
     final = folder / output_dir.FINAL
     save_model(engine, model, final, str(options.output.save_dtype), plan.template, options.data.system_prompt)
@@ -71,7 +71,7 @@ def _load(plan: Plan) -> Any:
     special_ids = []
     if plan.template:
         specials = [*plan.template.tokenizer.added_tokens_decoder, *plan.template.stop_ids]
-        special_ids = np.intersect1d(specials, np.flatnonzero(np.bincount(plan.dataset.input_ids))).tolist()
+        special_ids = np.intersect1d(specials, np.concatenate([s.seen_ids for s in plan.steps.sources])).tolist()
     return tune(model, plan.source, options.tuning, options.batch.seed, special_ids)
 
 
@@ -84,9 +84,12 @@ def _summary(plan: Plan, objective: CausalObjective, derived: Values, refusals: 
             "tuning",
             f"{options.tuning.train_type}: {trainable:,} of {total:,} parameters train ({trainable / total:.2%})",
         ),
-        *(("data", str(tally)) for tally in plan.tallies),
-        ("tokens", f"{len(plan.dataset.input_ids):,} in mode {options.data.mode}, max_len {options.data.max_len}"),
-        ("steps", f"{length.total_steps:,} of {length.global_batch_size} rows, {length.steps_per_epoch:,} an epoch"),
+        *(("data", str(source.tally)) for source in plan.steps.sources),
+        ("tokens", f"in mode {options.data.mode}, max_len {options.data.max_len}"),
+        (
+            "steps",
+            f"{length.total_steps:,} of {options.batch.global_batch_size} rows, {length.steps_per_epoch:,} an epoch",
+        ),
         (
             "schedule",
             f"{options.schedule.lr_scheduler_type} from {plan.schedule.peak:g}, "

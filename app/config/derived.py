@@ -3,7 +3,8 @@
 import math
 from dataclasses import dataclass
 
-from zerotune.config.options import BatchOptions, ScheduleOptions
+from zerotune.config.data_options import BatchOptions
+from zerotune.config.options import ScheduleOptions
 from zerotune.errors import UserError
 
 DEFAULT_GLOBAL_BATCH_SIZE = 16
@@ -13,7 +14,6 @@ DEFAULT_MAX_LEN = 4096
 
 @dataclass(frozen=True)
 class RunLength:
-    global_batch_size: int
     steps_per_epoch: int
     total_steps: int
     warmup_steps: int
@@ -39,18 +39,12 @@ def global_batch_size(batch: BatchOptions, ranks: int) -> int:
     return batch.global_batch_size
 
 
-def run_length(batch: BatchOptions, schedule: ScheduleOptions, batch_size: int, examples: int) -> RunLength:
-    per_epoch = examples // batch_size if batch.drop_last else math.ceil(examples / batch_size)
-    if per_epoch == 0:
-        raise UserError(
-            f"--drop_last leaves no step: {examples} rows do not fill a batch of {batch_size}. "
-            "Lower the batch size, or leave out --drop_last."
-        )
+def run_length(batch: BatchOptions, schedule: ScheduleOptions, per_epoch: int) -> RunLength:
     # Rounding first keeps 0.29 x 100 from coming out as 28.
     total = batch.max_steps or max(1, math.ceil(round(batch.num_train_epochs * per_epoch, 6)))
     ratio = DEFAULT_WARMUP_RATIO if schedule.warmup_ratio is None else schedule.warmup_ratio
     warmup = int(round(ratio * total, 6)) if schedule.warmup_steps is None else schedule.warmup_steps
-    return RunLength(batch_size, per_epoch, total, warmup, schedule.decay_steps or total)
+    return RunLength(per_epoch, total, warmup, schedule.decay_steps or total)
 
 
 def max_len(asked: int | None, context: int | None) -> int:

@@ -1,19 +1,16 @@
 """Every option, with its type, default, limits and help line. None means "work it out"."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
+
+from zerotune.config.data_options import DATA_ALTERNATIVES, BatchOptions, DataOptions, Mode
+from zerotune.config.declaration import option
 
 Precision = Literal["bf16", "fp16", "fp32"]
-Mode = Literal["auto", "chat", "raw"]
 ScheduleType = Literal["constant", "linear", "cosine", "cosine_with_restarts", "polynomial", "warmup_decay"]
 
 DEFAULT_LEARNING_RATES = {"lora": 2e-4, "freeze": 5e-5, "all": 2e-5}
-
-
-def option(default: Any, help: str, **rules: Any) -> Any:
-    """Rules are `required`, `commas` (a comma list) and the limits `at_least`, `above`, `at_most`, `below`."""
-    return field(default=default, metadata={"help": help, **rules})
 
 
 @dataclass(frozen=True)
@@ -38,37 +35,6 @@ class TuningOptions:
     freeze_module_name: str | None = option(
         None, "Comma list of name parts that stay trainable under freeze. Default: the top two layers.", commas=True
     )
-
-
-@dataclass(frozen=True)
-class DataOptions:
-    """Data"""
-
-    train_path: tuple[Path, ...] = option((), "JSON or JSON Lines files to train on.", required=True)
-    encoding: str = option("utf-8", "The text encoding of the data files.")
-    prompt_key: str | None = option(None, "The column that holds the prompt, if it has no usual name.")
-    answer_key: str | None = option(None, "The column that holds the answer, if it has no usual name.")
-    system_prompt: str | None = option(None, "The system prompt for rows that have none.")
-    mode: Mode = option("auto", "How a row becomes tokens. auto: chat if the tokenizer has a template, else raw.")
-    max_len: int | None = option(None, "Most tokens in a row. Default: the model's context, at most 4096.", at_least=2)
-    max_src_len: int | None = option(None, "Most tokens in a prompt. Default: no limit.", at_least=1)
-    is_skip: bool = option(False, "Drop rows that would be cut.")
-
-
-@dataclass(frozen=True)
-class BatchOptions:
-    """Batches and length"""
-
-    global_batch_size: int | None = option(None, "Examples per step, over all ranks. Default: 16.", at_least=1)
-    per_device_train_batch_size: int | None = option(
-        None, "Sets the examples per step to this x gradient_accumulation_steps x ranks.", at_least=1
-    )
-    gradient_accumulation_steps: int | None = option(None, "See per_device_train_batch_size.", at_least=1)
-    drop_last: bool = option(False, "Leave out an epoch's last step if it is short.")
-    shuffle: bool = option(True, "Shuffle the rows anew in each epoch.")
-    num_train_epochs: float = option(1.0, "Passes over the data.", above=0)
-    max_steps: int | None = option(None, "Train this many steps, whatever num_train_epochs says.", at_least=1)
-    seed: int = option(1234, "Seeds the order of rows, new weights and dropout.", at_least=0, below=2**63)
 
 
 @dataclass(frozen=True)
@@ -164,9 +130,4 @@ class GenerateOptions:
     precision: Literal["auto", "bf16", "fp16", "fp32"] = option("auto", "auto picks what the hardware does fast.")
 
 
-# Ways to say one thing. A source of higher rank that uses one way silences the others below it.
-ALTERNATIVES = (
-    ({"global_batch_size"}, {"per_device_train_batch_size", "gradient_accumulation_steps"}),
-    ({"warmup_ratio"}, {"warmup_steps"}),
-    ({"num_train_epochs"}, {"max_steps"}),
-)
+ALTERNATIVES = (*DATA_ALTERNATIVES, ({"warmup_ratio"}, {"warmup_steps"}))

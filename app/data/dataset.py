@@ -1,15 +1,17 @@
 """The prompt dataset: every example of a split, in flat arrays."""
 
+import hashlib
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
 
-from zerotune.config.options import DataOptions
+from zerotune.config.data_options import DataOptions
 from zerotune.data.examples import Encoder, Example, Sequence
 from zerotune.data.files import Place, read_records
-from zerotune.data.rows import RowReader
+from zerotune.data.rows import UNLABELLED, RowReader
 from zerotune.errors import UserError
 
 
@@ -63,7 +65,8 @@ def read_examples(tallies: list[Tally], options: DataOptions, encoder: Encoder) 
 
 
 class PromptDataset:
-    def __init__(self, examples: Iterable[Example]) -> None:
+    def __init__(self, name: str, tally: Tally, examples: Iterable[Example]) -> None:
+        self.name, self.tally = name, tally
         sequences: list[Sequence] = []
         ends = [0]
         for example in examples:
@@ -80,6 +83,24 @@ class PromptDataset:
     def __getitem__(self, index: int) -> Example:
         starts = self.sequence_starts[self.example_starts[index] : self.example_starts[index + 1] + 1]
         return [Sequence(self.input_ids[a:b], self.labels[a:b]) for a, b in zip(starts, starts[1:], strict=False)]
+
+    @property
+    def fingerprint(self) -> str:
+        parts = (self.example_starts, self.sequence_starts, self.input_ids, self.labels)
+        return hashlib.sha256(b"".join(part.tobytes() for part in parts)).hexdigest()
+
+    @property
+    def lengths(self) -> NDArray[np.int64]:
+        """Tokens per example."""
+        return np.diff(self.sequence_starts[self.example_starts])
+
+    @property
+    def label_count(self) -> int:
+        return int((self.labels != UNLABELLED).sum())
+
+    @property
+    def seen_ids(self) -> NDArray[np.int64]:
+        return np.flatnonzero(np.bincount(self.input_ids))
 
     @property
     def longest(self) -> int:

@@ -5,7 +5,7 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
-from zerotune.config.options import DataOptions
+from zerotune.config.data_options import DataOptions
 from zerotune.errors import UserError, suggestion
 
 UNLABELLED = -100

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import jinja2
 
-from zerotune.config.options import Mode
+from zerotune.config.data_options import Mode
 from zerotune.data.rows import PromptRow
 from zerotune.errors import UserError
 

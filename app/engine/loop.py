@@ -10,7 +10,6 @@ import torch
 
 from zerotune import ranks
 from zerotune.data.balance import Packer
-from zerotune.data.dataset import PromptDataset
 from zerotune.data.packs import Pack, label_places
 from zerotune.data.steps import Steps, seed_from
 from zerotune.errors import ReportedError
@@ -36,19 +35,19 @@ class StepReport:
     seconds: float
 
 
-def train(engine: Any, dataset: PromptDataset, steps: Steps, packer: Packer, last: int) -> Iterator[StepReport]:
+def train(engine: Any, steps: Steps, packer: Packer, last: int) -> Iterator[StepReport]:
     bad_steps = 0
     for step in range(1, last + 1):
         started = time.perf_counter()
-        indices = steps.indices(step)
-        sequences = [sequence for index in indices for sequence in dataset[index]]
+        examples = steps[step].examples
+        sequences = [sequence for example in examples for sequence in example]
         labels = sum(len(label_places(sequence)) for sequence in sequences)
         packs = packer.packs(sequences, ranks.rank())
         rate = engine.lr_scheduler.rate
 
         while True:
             scale = _loss_scale(engine)
-            loss, computed = _take_step(engine, packs, labels, seed_from(steps.seed, step, ranks.rank()))
+            loss, computed = _take_step(engine, packs, labels, seed_from(steps.batch.seed, step, ranks.rank()))
             # Under fp16 the same rows get another try at a lower scale.
             if engine.was_step_applied() or not math.isfinite(loss) or _is_lowest(engine, scale):
                 break
@@ -65,7 +64,7 @@ def train(engine: Any, dataset: PromptDataset, steps: Steps, packer: Packer, las
             None if skipped else _gradient_norm(engine),
             scale,
             skipped,
-            len(indices),
+            len(examples),
             sum(len(sequence.input_ids) for sequence in sequences),
             computed,
             labels,

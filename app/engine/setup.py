@@ -20,7 +20,7 @@ from zerotune.schedules import Schedule
 def connect() -> None:
     ranks.connect()
     # On a CPU DeepSpeed would spend half a minute compiling an all-reduce that only inference uses.
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    deepspeed.ops.__compatible_ops__ = {"deepspeed_shm_comm": False}
     deepspeed.init_distributed(verbose=False)
 
 
@@ -48,9 +48,19 @@ def start_engine(
             lr_scheduler=Scheduler(optimizer, schedule),
             config=copy.deepcopy(config),
         )
+    if hasattr(engine.optimizer, "fp32_groups"):
+        _undo_trial_step(engine.optimizer)
     if hasattr(engine.optimizer, "loss_scaler"):  # The loop stops a run that keeps overflowing, and says why.
         engine.optimizer.loss_scaler.raise_error_at_min_scale = False
     if stage == 3:
         for module, parameter in objective.borrowed_parameters():
             deepspeed.zero.register_external_parameter(module, parameter)
     return engine
+
+
+def _undo_trial_step(wrapper: Any) -> None:
+    """At stage 0 in 16 bits, DeepSpeed steps once on zero gradients. That advances Adam's clock and decays weights."""
+    wrapper.optimizer.state.clear()
+    for group, masters in zip(wrapper.fp16_groups, wrapper.fp32_groups, strict=True):
+        for parameter, master in zip(group, masters, strict=True):
+            master.data.copy_(parameter.data)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 import transformers
@@ -15,6 +15,7 @@ from transformers.utils import cached_file
 
 from zerotune.config.options import ModelOptions
 from zerotune.errors import UserError
+from zerotune.models import chatglm
 
 # Beside saved weights: how prompts were rendered in training.
 NOTES_FILE = "zerotune.json"
@@ -55,14 +56,17 @@ class ModelSource:
             if notes.get("format", NOTES_FORMAT) > NOTES_FORMAT:
                 raise UserError(f"{name} was written by a newer zerotune. Upgrade to read it.")
             config = AutoConfig.from_pretrained(base, trust_remote_code=trust)
-            holder = next((place for place in (name, base) if any(_file(place, f) for f in TOKENIZER_FILES)), None)
-            tokenizer = holder and AutoTokenizer.from_pretrained(holder, trust_remote_code=trust)
-        is_masked = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", 0)
-        if config.is_encoder_decoder or is_masked:
-            raise UserError(f"{base} is a {config.model_type} model. zerotune trains causal language models only.")
+            tokenizer = _tokenizer(name, config, trust) or _tokenizer(base, config, trust)
         if getattr(config, "quantization_config", None):
             raise UserError(f"{base} is quantised. Name the model's 16-bit or 32-bit weights instead.")
         return cls(base, name if adapter_config else None, trust, config, tokenizer, notes)
+
+    @property
+    def kind(self) -> Literal["causal", "seq2seq", "masked"]:
+        if self.config.is_encoder_decoder:
+            return "seq2seq"
+        has_masked_head = type(self.config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
+        return "masked" if has_masked_head and not getattr(self.config, "is_decoder", False) else "causal"
 
     @property
     def vocab_size(self) -> int:
@@ -72,6 +76,14 @@ class ModelSource:
         """The model with shapes but no weights."""
         with reading(self.base), torch.device("meta"):
             return AutoModelForCausalLM.from_config(self.config, trust_remote_code=self.trust_remote_code)
+
+
+def _tokenizer(name: str, config: Any, trust: bool) -> Any | None:
+    if isinstance(config, chatglm.ChatGLMConfig):
+        return chatglm.load_tokenizer(name)
+    if any(_file(name, file) for file in TOKENIZER_FILES):
+        return AutoTokenizer.from_pretrained(name, trust_remote_code=trust)
+    return None
 
 
 def _locate(name: str) -> str:

@@ -9,3 +9,4 @@ for command in cli.COMMANDS:
     importlib.import_module(f"zerotune.commands.{command}")
 importlib.import_module("transformers.models.llama.modeling_llama")
 importlib.import_module("torch._dynamo")
+importlib.import_module("deepspeed.runtime.zero.muon.muon_optimizer")
