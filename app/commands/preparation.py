@@ -1,26 +1,37 @@
-"""What the commands share: from a model's description and data options to an encoder."""
+"""What the commands share: from a model's description and the data options to datasets and steps."""
 
+import itertools
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
 
 from zerotune.config import derived
-from zerotune.config.data_options import BatchOptions, DataOptions
+from zerotune.config.data_options import DataOptions
 from zerotune.config.options import RunOptions
-from zerotune.data.dataset import PromptDataset, Tally, read_examples
-from zerotune.data.examples import Encoder, Ids
-from zerotune.data.rows import UNLABELLED
-from zerotune.data.steps import Steps
+from zerotune.data import settling
+from zerotune.data.dataset import PromptDataset, Tally
+from zerotune.data.encoders import ENCODERS, Encoder, Vocabulary
+from zerotune.data.examples import Question
+from zerotune.data.pipeline import Pipeline
+from zerotune.data.reading import corpora
+from zerotune.data.reading.corpora import Corpus
+from zerotune.data.reading.locations import absolute
+from zerotune.data.reading.records import Place
+from zerotune.data.reading.shapes import RowReader
+from zerotune.data.rows import Conversation, Preference, Row, Text, Tokens, message
+from zerotune.data.steps import Steps, steps_over
+from zerotune.data.storage.cache import TokenCache
+from zerotune.data.storage.sharded import Metadata, ShardedDataset
 from zerotune.data.templates import Template, template_for
+from zerotune.errors import UserError
 from zerotune.models.source import ModelSource
 from zerotune.models.structure import context_length
 
-
-class Question(NamedTuple):
-    prompt: Ids
-    answer: str
+# The share of tokens in repeated prompts from which --group_prompts is suggested.
+WORTH_GROUPING = 0.25
 
 
 @dataclass(frozen=True)
@@ -30,53 +41,155 @@ class PreparedData:
     steps: Steps | None  # None unless `training`
     eval_sets: list[PromptDataset]
     test_sets: list[PromptDataset]
+    advice: list[str]
+    pipelines: dict[PromptDataset, Pipeline]  # of the evaluation and test sets
 
     def questions(self, dataset: PromptDataset) -> list[Question]:
         """For each example of an evaluation or test set, what the model is given and what it should write."""
-        assert self.template
-        questions = []
-        for index in range(len(dataset)):
-            ids, labels = dataset[index][-1]
-            start = np.flatnonzero(labels == UNLABELLED).max(initial=0) + 1
-            questions.append(
-                Question(ids[:start], self.template.tokenizer.decode(ids[start:], skip_special_tokens=True))
-            )
+        pipeline, questions = self.pipelines[dataset], []
+        for place, encoded in pipeline.encode(pipeline.records(), Tally(dataset.name)):
+            if encoded.question is None:
+                raise UserError(
+                    f"{place}: --eval_metrics scores answers to prompts, and this row is plain text or token ids. "
+                    "Leave out that option, or evaluate on rows with a prompt and an answer."
+                )
+            questions.append(Question(np.array(encoded.question[0], np.int32), encoded.question[1]))
         return questions
 
 
 def prepare_data(source: ModelSource, options: RunOptions, ranks: int, training: bool = True) -> PreparedData:
     """`ranks` is the number that the run first started on."""
-    data, encoder = settle_data(source, options.data)
-    batch: BatchOptions = replace(
-        options.batch,
-        global_batch_size=derived.global_batch_size(options.batch, ranks),
-        per_device_train_batch_size=None,
-        gradient_accumulation_steps=None,
+    data, encoder = settle_data(source, options.data, training)
+    batch = settling.settle_batch(options.batch, data, ranks)
+    evaluated, tested = corpora.evaluation_corpora(data), corpora.final_test_corpora(data)
+    cache = TokenCache(encoder)
+    held_out = _named_apart([cache.dataset(corpus) for corpus in evaluated + tested])
+    pipelines = {found: Pipeline(corpus, encoder) for found, corpus in zip(held_out, evaluated + tested, strict=True)}
+    steps = None
+    if training:
+        passes = ranks if batch.shard_strategy == "replicate" else 1
+        steps = steps_over(training_sources(cache), batch, data.objective, passes)
+    return PreparedData(
+        replace(options, data=data, batch=batch),
+        encoder.template,
+        steps,
+        held_out[: len(evaluated)],
+        held_out[len(evaluated) :],
+        _advice(steps, data) if steps else [],
+        pipelines,
     )
 
-    def read(paths: tuple[Path, ...]) -> list[PromptDataset]:
-        tallies = [Tally(path) for path in paths]
-        return [
-            PromptDataset(tally.path.stem, tally, (example for _, example in read_examples([tally], data, encoder)))
-            for tally in tallies
-        ]
 
-    steps = Steps(read(data.train_path), batch) if training else None
-    settled = replace(options, data=data, batch=batch)
-    return PreparedData(settled, encoder.template, steps, read(data.eval_path), read(data.test_path))
+def training_sources(cache: TokenCache) -> list[PromptDataset]:
+    """Files of rows, then parallel text, then shards."""
+    shards = shard_corpora(cache.encoder)
+    return _named_apart([*map(cache.dataset, corpora.training_corpora(cache.encoder.options)), *shards])
+
+
+def shard_corpora(encoder: Encoder) -> list[PromptDataset]:
+    pairs = itertools.zip_longest(encoder.options.metadata_file, encoder.options.tar_files)
+    return [ShardedDataset(path, pattern, encoder) for path, pattern in pairs]
 
 
 def prompt_settings(source: ModelSource, mode: str, system_prompt: str | None) -> tuple[Template | None, str | None]:
     """An output of ours goes on with the mode and system prompt that it was trained with."""
     mode = source.notes.get("mode", mode) if mode == "auto" else mode
-    template = None if source.tokenizer is None else template_for(mode, source.tokenizer)
+    template = None if source.tokenizer is None else template_for(mode, source.tokenizer, source.kind)
     return template, source.notes.get("system_prompt") if system_prompt is None else system_prompt
 
 
-def settle_data(source: ModelSource, options: DataOptions) -> tuple[DataOptions, Encoder]:
+def settle_data(source: ModelSource, options: DataOptions, training: bool = True) -> tuple[DataOptions, Encoder]:
+    options = settling.settle_files(options)
+    if training and not (options.train_path or options.src_file_name or options.metadata_file):
+        raise UserError("--train_path is required, or --src_file_name with --tgt_file_name, or --metadata_file.")
+    if training and options.metadata_file:
+        options = _as_sharded(options, Metadata.read(options.metadata_file[0]))
+    options, template = _settle_rendering(source, options)
+    if options.objective == "auto":
+        is_preference = source.kind == "causal" and isinstance(_first_row(options, training), Preference)
+        options = replace(options, objective="dpo" if is_preference else source.kind)
+    settling.check_objective(options, source.kind)
+    return options, ENCODERS[options.objective](template, _vocabulary(source), options)
+
+
+def read_prompts(source: ModelSource, options: DataOptions, path: str | Path) -> Iterator[tuple[Place, Any, list[int]]]:
+    """Each row of a file, with the prompt for its last answer, or for the next one if it ends in a question."""
+    options, template = _settle_rendering(source, settling.settle_files(options))
+    reader, encoder = (
+        RowReader(options, needs_answers=False),
+        ENCODERS[source.kind](template, _vocabulary(source), options),
+    )
+    for place, record in Corpus.at(absolute(path), "test").records(options.encoding, reader.is_header):
+        try:
+            if (row := reader(record)) is not None:
+                turn = encoder.text_template.next_turn(_prompt_of(row, options.system_prompt))
+                yield place, record, encoder.prompt_ids(turn)[0]
+        except UserError as error:
+            raise UserError(f"{place}: {error}") from None
+
+
+def _prompt_of(row: Row, system_prompt: str | None) -> Conversation:
+    if isinstance(row, Tokens):
+        raise UserError("this row holds token ids. Give the prompt as text.")
+    if isinstance(row, Text):
+        return Conversation([message("system", system_prompt)] * bool(system_prompt) + [message("user", row.text)], [])  # type: ignore[arg-type]
+    if isinstance(row, Preference):
+        return row.prompt
+    is_answered = row.messages and row.messages[-1]["role"] == "assistant"
+    return row._replace(messages=row.messages[:-1]) if is_answered else row
+
+
+def _settle_rendering(source: ModelSource, options: DataOptions) -> tuple[DataOptions, Template | None]:
     template, system_prompt = prompt_settings(source, options.mode, options.system_prompt)
     max_len = derived.max_len(options.max_len, context_length(source.config))
     mode = template.mode if template else options.mode
-    objective = source.kind if options.objective == "auto" else options.objective
-    encoder = Encoder(template, source.vocab_size, max_len, options.max_src_len)
-    return replace(options, objective=objective, mode=mode, max_len=max_len, system_prompt=system_prompt), encoder
+    return replace(options, mode=mode, max_len=max_len, system_prompt=system_prompt), template
+
+
+def _as_sharded(options: DataOptions, metadata: Metadata) -> DataOptions:
+    """What is left open is as it was when the shards were written."""
+    unset = {"objective": "auto", "mode": "auto", "system_prompt": None}
+    return replace(
+        options, **{name: getattr(metadata, name) for name in unset if getattr(options, name) == unset[name]}
+    )
+
+
+def _first_row(options: DataOptions, training: bool) -> Row | None:
+    reader = RowReader(options)
+    found = corpora.training_corpora(options) if training else corpora.evaluation_corpora(options)
+    for corpus in (found or corpora.final_test_corpora(options))[:1]:
+        for place, record in () if corpus.is_parallel else corpus.records(options.encoding, reader.is_header):
+            try:
+                row = reader(record)
+            except UserError as error:
+                raise UserError(f"{place}: {error}") from None
+            if row is not None and row != Conversation([], []):
+                return row
+    return None
+
+
+def _vocabulary(source: ModelSource) -> Vocabulary:
+    config = source.config
+    required_id = config.bos_token_id if getattr(config, "chatglm_version", None) == "glm" else None
+    if source.kind != "seq2seq":
+        return Vocabulary(source.vocab_size, source.vocab_size, required_id)
+    is_shared = getattr(config, "share_encoder_decoder_embeddings", True)
+    size = getattr(config, "vocab_size", None) or source.vocab_size
+    return Vocabulary(size, size if is_shared else config.decoder_vocab_size)
+
+
+def _named_apart(datasets: list[PromptDataset]) -> list[PromptDataset]:
+    for dataset, name in zip(datasets, corpora.distinct_names([dataset.name for dataset in datasets]), strict=True):
+        dataset.name = name
+    return datasets
+
+
+def _advice(steps: Steps, options: DataOptions) -> list[str]:
+    batch = steps.batch
+    if options.objective not in ("causal", "dpo") or batch.group_prompts or batch.tokens_in_batch or not batch.shuffle:
+        return []
+    repeated = sum(source.repeated_prompt_tokens for source in steps.sources)
+    share = repeated / sum(int(source.lengths.sum()) for source in steps.sources)
+    if share < WORTH_GROUPING or steps.per_epoch == 1:
+        return []
+    return [f"{share:.0%} of the tokens are in repeated prompts. --group_prompts would compute each prompt once."]

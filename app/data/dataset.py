@@ -1,107 +1,82 @@
-"""The prompt dataset: every example of a split, in flat arrays."""
+"""The prompt dataset: one source's examples, and what is known about them without reading them."""
 
-import hashlib
-from collections.abc import Iterable, Iterator
+import functools
+from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
-from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from zerotune.config.data_options import DataOptions
-from zerotune.data.examples import Encoder, Example, Sequence
-from zerotune.data.files import Place, read_records
-from zerotune.data.rows import UNLABELLED, RowReader
-from zerotune.errors import UserError
+from zerotune.data.examples import Example
+
+# A row of this table describes an example. Its prompt is what stands before its first label.
+FACTS = np.dtype([("length", "<i4"), ("longest", "<i4"), ("labels", "<i4"), ("prompt", "<i4"), ("prompt_key", "<u8")])
+DROPS = {"skipped": "as too long", "unlabelled": "without labels", "unclean": "by --clean"}
 
 
 @dataclass
 class Tally:
-    """What became of one file's rows."""
+    """What became of one source's rows."""
 
-    path: Path
+    title: str
     rows: int = 0
     kept: int = 0
     cut: int = 0
     skipped: int = 0
     unlabelled: int = 0
-    unused_columns: set[str] = field(default_factory=set)
-
-    def __str__(self) -> str:
-        text = f"{self.path.name}: {self.rows:,} rows, {self.kept:,} kept, {self.cut:,} of them cut"
-        if self.skipped:
-            text += f", {self.skipped:,} dropped as too long"
-        if self.unlabelled:
-            text += f", {self.unlabelled:,} dropped without labels"
-        return text + (f"; columns not used: {', '.join(sorted(self.unused_columns))}" if self.unused_columns else "")
-
-
-def read_examples(tallies: list[Tally], options: DataOptions, encoder: Encoder) -> Iterator[tuple[Place, Example]]:
-    """The examples in the tallies' files, in order. Counts into the tallies as it goes."""
-    for tally in tallies:
-        reader = RowReader(options)
-        tally.unused_columns = reader.unused_keys
-        for place, record in read_records(tally.path, options.encoding):
-            try:
-                example, was_cut = encoder(reader(record))
-            except UserError as error:
-                raise UserError(f"{place}: {error}") from None
-            tally.rows += 1
-            if was_cut and options.is_skip:
-                tally.skipped += 1
-            elif not example:
-                tally.unlabelled += 1
-            else:
-                tally.kept += 1
-                tally.cut += was_cut
-                yield place, example
-        if not tally.rows:
-            raise UserError(f"{tally.path} holds no rows. Check the path.")
-    if not any(tally.kept for tally in tallies):
-        raise UserError(
-            f"No row is left to train on ({'; '.join(map(str, tallies))}). Check that rows have answers, "
-            f"raise --max_len (now {encoder.max_len}), or cut long prompts with --max_src_len and without --is_skip."
-        )
-
-
-class PromptDataset:
-    def __init__(self, name: str, tally: Tally, examples: Iterable[Example]) -> None:
-        self.name, self.tally = name, tally
-        sequences: list[Sequence] = []
-        ends = [0]
-        for example in examples:
-            sequences += example
-            ends.append(len(sequences))
-        self.example_starts = np.array(ends)
-        self.sequence_starts = np.cumsum([0, *(len(sequence.input_ids) for sequence in sequences)])
-        self.input_ids = np.concatenate([sequence.input_ids for sequence in sequences])
-        self.labels = np.concatenate([sequence.labels for sequence in sequences])
-
-    def __len__(self) -> int:
-        return len(self.example_starts) - 1
-
-    def __getitem__(self, index: int) -> Example:
-        starts = self.sequence_starts[self.example_starts[index] : self.example_starts[index + 1] + 1]
-        return [Sequence(self.input_ids[a:b], self.labels[a:b]) for a, b in zip(starts, starts[1:], strict=False)]
+    unclean: int = 0
+    examples: int = 0  # A long text makes several.
+    unused_columns: list[str] = field(default_factory=list)
 
     @property
-    def fingerprint(self) -> str:
-        parts = (self.example_starts, self.sequence_starts, self.input_ids, self.labels)
-        return hashlib.sha256(b"".join(part.tobytes() for part in parts)).hexdigest()
+    def dropped(self) -> int:
+        return self.rows - self.kept
+
+    def add(self, other: "Tally") -> None:
+        for count in ("rows", "kept", "cut", "examples", *DROPS):
+            setattr(self, count, getattr(self, count) + getattr(other, count))
+        self.unused_columns = sorted({*self.unused_columns, *other.unused_columns})
+
+    def __str__(self) -> str:
+        parts = [f"{self.title}: {self.rows:,} rows", f"{self.kept:,} kept", f"{self.cut:,} of them cut"]
+        parts += [f"{getattr(self, count):,} dropped {why}" for count, why in DROPS.items() if getattr(self, count)]
+        if self.examples != self.kept:
+            parts.append(f"split into {self.examples:,} examples")
+        unused = f"; columns not used: {', '.join(self.unused_columns[:12])}" if self.unused_columns else ""
+        return ", ".join(parts) + unused
+
+
+class PromptDataset(ABC):
+    name: str
+    tally: Tally
+    facts: NDArray[Any]  # FACTS
+    seen_ids: NDArray[np.int64]
+    fingerprint: str  # of the tokens and labels alone
+    shard_sizes: NDArray[np.int64] | None = None
+
+    def __len__(self) -> int:
+        return len(self.facts)
+
+    @abstractmethod
+    def __getitem__(self, index: int) -> Example: ...
 
     @property
     def lengths(self) -> NDArray[np.int64]:
         """Tokens per example."""
-        return np.diff(self.sequence_starts[self.example_starts])
+        return self.facts["length"].astype(np.int64)
 
-    @property
-    def label_count(self) -> int:
-        return int((self.labels != UNLABELLED).sum())
-
-    @property
-    def seen_ids(self) -> NDArray[np.int64]:
-        return np.flatnonzero(np.bincount(self.input_ids))
-
-    @property
+    @functools.cached_property
     def longest(self) -> int:
-        return int(np.diff(self.sequence_starts).max())
+        """The longest sequence."""
+        return int(self.facts["longest"].max())
+
+    @functools.cached_property
+    def label_count(self) -> int:
+        return int(self.facts["labels"].sum(dtype=np.int64))
+
+    @property
+    def repeated_prompt_tokens(self) -> int:
+        """The tokens in prompts that an earlier example has too."""
+        _, firsts = np.unique(self.facts["prompt_key"], return_index=True)
+        return int(self.facts["prompt"].sum(dtype=np.int64) - self.facts["prompt"][firsts].sum(dtype=np.int64))

@@ -1,0 +1,1 @@
+"""The order of examples: shuffling, mixing and batching, as pure functions."""

@@ -1,0 +1,1 @@
+"""Paths to files, files to records, records to rows."""

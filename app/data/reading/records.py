@@ -1,0 +1,67 @@
+"""What all readers share: a record is a row as the user typed it, with its place."""
+
+import gzip
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple, TextIO
+
+from zerotune.errors import UserError
+
+MAX_ROW_CHARACTERS = 10_000_000
+MAX_NESTING = 64
+BOM = "\ufeff"
+
+
+class Place(NamedTuple):
+    path: Path
+    line: int
+    unit: str = "line"
+
+    def __str__(self) -> str:
+        return f"{self.path}, {self.unit} {self.line}"
+
+
+Record = tuple[Place, Any]
+
+
+def too_long(place: Place) -> UserError:
+    return UserError(f"{place}: the row is longer than the limit of {MAX_ROW_CHARACTERS:,} characters. Split it.")
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, EOFError) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise UserError(f"Cannot read {path}: {cause}. Check the path, and that the file is whole.") from None
+
+
+@contextmanager
+def open_text(path: Path, encoding: str, newline: str | None = None) -> Iterator[TextIO]:
+    opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
+    try:
+        with reading(path), opener(path, "rt", encoding=encoding, newline=newline) as file:
+            yield file
+    except UnicodeError as error:
+        raise UserError(
+            f"{path} is not {encoding} text{_near(error)}. Name its encoding with --encoding, or save it as UTF-8."
+        ) from None
+    except zlib.error:
+        raise UserError(f"{path} is a damaged gzip file. Copy it again.") from None
+
+
+def _near(error: UnicodeError) -> str:
+    if not isinstance(error, UnicodeDecodeError):
+        return ""
+    return f" (at the bytes {error.object[max(0, error.start - 20) : error.end + 10]!r})"
+
+
+def numbered_lines(file: TextIO, path: Path) -> Iterator[tuple[Place, str]]:
+    for number, line in enumerate(iter(lambda: file.readline(MAX_ROW_CHARACTERS + 1), ""), 1):
+        place = Place(path, number)
+        if len(line) > MAX_ROW_CHARACTERS:
+            raise too_long(place)
+        yield place, line.removeprefix(BOM) if number == 1 else line

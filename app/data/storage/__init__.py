@@ -1,0 +1,1 @@
+"""Where examples are kept: the token cache and tar shards."""

@@ -1,0 +1,64 @@
+"""The token store: one memory-mapped file of arrays, a JSON summary, and the summary's length."""
+
+import hashlib
+import json
+from collections.abc import Iterable
+from dataclasses import asdict
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+
+from zerotune.data.dataset import FACTS, PromptDataset, Tally
+from zerotune.data.examples import Example, Sequence
+from zerotune.data.storage.blocks import Block
+
+# Part of every cache key. Raise it when the file's layout changes, or the tokens that a row becomes.
+STORE_FORMAT = 1
+ARRAYS = {"tokens": "<i4", "sequence_starts": "<i8", "example_starts": "<i8", "facts": FACTS, "seen_ids": "<i8"}
+LENGTH_BYTES = 8
+
+
+def write_store(file: BinaryIO, blocks: Iterable[Block], tally: Tally) -> None:
+    """Counts the blocks' rows into `tally`."""
+    digest, seen_ids = hashlib.sha256(), np.empty(0, np.int64)
+    lengths, counts, facts = [np.zeros(1, np.int64)], [np.zeros(1, np.int64)], [np.empty(0, FACTS)]
+    for block in blocks:
+        file.write(block.tokens.data)
+        digest.update(block.tokens.data)
+        lengths.append(block.sequence_lengths)
+        counts.append(block.sequence_counts)
+        facts.append(block.facts)
+        seen_ids = np.union1d(seen_ids, block.seen_ids)
+        tally.add(block.tally)
+    ends = [file.tell()]
+    starts = [np.cumsum(np.concatenate(sizes), dtype="<i8") for sizes in (lengths, counts)]
+    for array in (*starts, np.concatenate(facts), seen_ids.astype("<i8")):
+        file.write(array.data)
+        ends.append(file.tell())
+    for array in starts:
+        digest.update(array.data)
+    summary = {"format": STORE_FORMAT, "ends": ends, "tally": asdict(tally), "fingerprint": digest.hexdigest()}
+    text = json.dumps(summary).encode()
+    file.write(text + len(text).to_bytes(LENGTH_BYTES, "little"))
+
+
+class StoredDataset(PromptDataset):
+    def __init__(self, path: Path, name: str, title: str) -> None:
+        """Raises OSError or ValueError unless the file is a whole store."""
+        content = np.asarray(np.memmap(path, mode="r"))
+        start = len(content) - LENGTH_BYTES - int.from_bytes(content[-LENGTH_BYTES:].tobytes(), "little")
+        summary = json.loads(content[max(start, 0) : -LENGTH_BYTES].tobytes() if start >= 0 else b"")
+        if summary["format"] != STORE_FORMAT or summary["ends"][-1] != start:
+            raise ValueError(f"{path} is not a whole token store")
+        bounds = zip([0, *summary["ends"]], summary["ends"], ARRAYS.values(), strict=False)
+        arrays = [content[begin:end].view(dtype) for begin, end, dtype in bounds]
+        tokens, self._sequence_starts, self._example_starts, self.facts, self.seen_ids = arrays
+        self._tokens = tokens.reshape(-1, 2)
+        self.name, self.fingerprint = name, summary["fingerprint"]
+        self.tally = Tally(**summary["tally"] | {"title": title})
+
+    def __getitem__(self, index: int) -> Example:
+        index = range(len(self))[index]
+        starts = self._sequence_starts[self._example_starts[index] : self._example_starts[index + 1] + 1]
+        return [Sequence(*self._tokens[start:end].T.copy()) for start, end in zip(starts, starts[1:], strict=False)]
