@@ -6,23 +6,43 @@ import os
 import sys
 import warnings
 
-from zerotune import __version__, ranks
-from zerotune.config.options import GenerateOptions, InspectOptions, ModelOptions, RunOptions
+from zerotune import __version__, ranks, slurm
+from zerotune.config.options import (
+    EvalOptions,
+    ExportOptions,
+    GenerateOptions,
+    InspectOptions,
+    ModelOptions,
+    PlanOptions,
+    RunOptions,
+)
 from zerotune.config.parsing import parse
+from zerotune.engine import stopping
+from zerotune.engine.crashes import crash
 from zerotune.errors import ReportedError, UserError, suggestion
 
 COMMANDS: dict[str, tuple[str, tuple[type, ...]]] = {
     "train": ("Fine-tune a model.", (RunOptions,)),
+    "plan": ("Say what a run would do and need, without weights or a GPU.", (PlanOptions, RunOptions)),
+    "status": ("Say whether a run is finished, stopped, failed or running.", (RunOptions,)),
+    "eval": ("Score a model or adapter on the evaluation and test sets.", (EvalOptions, RunOptions)),
+    "export": ("Write a standalone model, with its adapter merged.", (ModelOptions, ExportOptions)),
     "inspect": ("Show rows as the model sees them, with the labels highlighted.", (InspectOptions, RunOptions)),
-    "generate": ("Answer a prompt, with the template that training used.", (ModelOptions, GenerateOptions)),
+    "generate": (
+        "Answer a prompt, a file of rows or a chat, with the template that training used.",
+        (ModelOptions, GenerateOptions),
+    ),
 }
 
 
 def main(argv: list[str] | None = None) -> int:
-    _quieten_libraries()
+    argv = sys.argv[1:] if argv is None else argv
     status = 0
     try:
-        _run(sys.argv[1:] if argv is None else argv)
+        if argv[:1] in (["train"], ["eval"]):
+            slurm.adopt_ranks()
+        _quieten_libraries()
+        _run(argv)
     except ReportedError as error:
         agreed = ranks.agree_on(error)
         ranks.say(f"zerotune: error: {agreed}")
@@ -32,6 +52,8 @@ def main(argv: list[str] | None = None) -> int:
     except BrokenPipeError:  # The reader, such as `head`, has seen enough.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
+    except Exception as error:
+        crash(error)
     ranks.disconnect()
     return status
 
@@ -49,6 +71,8 @@ def _run(argv: list[str]) -> None:
     else:
         description, holders = COMMANDS[command]
         given = parse(argv[1:], command, description, *holders)
+        if command == "train":
+            stopping.note_start()
         importlib.import_module(f"zerotune.commands.{command}").run(given)
 
 

@@ -1,5 +1,6 @@
 """Who this process is among the ranks, and how ranks agree. Importing this is cheap."""
 
+import contextlib
 import functools
 import os
 import sys
@@ -37,7 +38,8 @@ def local_rank() -> int:
 def say(text: str) -> None:
     """Tells the user something, once. Standard output stays free for results."""
     if rank() == 0:
-        print(text, file=sys.stderr, flush=True)
+        with contextlib.suppress(OSError):  # A closed terminal or a full log must not keep a run from saving.
+            print(text, file=sys.stderr, flush=True)
 
 
 @functools.cache
@@ -53,21 +55,39 @@ def connect() -> Any:
     # A lone rank needs no port, so it cannot collide with another job.
     store = dist.HashStore() if count() == 1 else None
     dist.init_process_group(accelerator.communication_backend_name(), store=store, rank=rank(), world_size=count())
+    return new_host_group()
+
+
+def new_host_group() -> Any:
+    """Each thread that agrees on things needs a group of its own."""
+    import torch.distributed as dist
+
     return dist.new_group(backend="gloo", timeout=PATIENCE)
 
 
-def gather(value: T) -> list[T]:
+def gather(value: T, group: Any = None) -> list[T]:
     """Every rank's value. If a rank has come here through `agree_on`, all raise its error."""
     if count() == 1:
         return [value]
+    import torch
     import torch.distributed as dist
 
+    group = group or connect()
     values: list[Any] = [None] * count()
-    dist.all_gather_object(values, value, group=connect())
+    # Most calls, one in every step, find that no rank has anything to tell.
+    tellers = torch.tensor([int(value is not None)])
+    dist.all_reduce(tellers, group=group)
+    if tellers:
+        dist.all_gather_object(values, value, group=group)
     for other in values:
         if isinstance(other, dict) and "agreed_error" in other:
             raise AgreedError(*other["agreed_error"])
     return values
+
+
+def first(value: T | None, group: Any = None) -> T | None:
+    """The value of the lowest rank that has one."""
+    return next((other for other in gather(value, group) if other is not None), None)
 
 
 def check_in() -> None:

@@ -1,5 +1,8 @@
 import os
+import tempfile
 
+CACHE = tempfile.TemporaryDirectory()
+os.environ["XDG_CACHE_HOME"] = CACHE.name
 os.environ["HF_HUB_OFFLINE"] = "1"  # Every test makes its own model.
 os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
 

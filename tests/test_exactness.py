@@ -5,7 +5,7 @@ import re
 import pytest
 import torch
 from support import tiny
-from support.launch import deepspeed, metrics, write_rows, zerotune
+from support.launch import allow_fp16, deepspeed, metrics, write_rows, zerotune
 from support.reference import EXACT, assert_exact, load, update_error, weights_of
 
 ROWS = tiny.awkward_rows()
@@ -74,13 +74,6 @@ def test_shuffled_epochs_and_a_fresh_adapter_do_not_depend_on_ranks_or_stage(tmp
     assert tokens[:3] != tokens[3:]
 
 
-def allow_fp16():
-    """Most CPUs have no fp16 units, so DeepSpeed refuses. torch computes in fp16 all the same."""
-    from deepspeed.accelerator import get_accelerator
-
-    get_accelerator().is_fp16_supported = lambda: True
-
-
 @pytest.mark.parametrize("stage", [0, 1, 2, 3])
 @pytest.mark.parametrize(("precision", "tolerance"), [("bf16", 0.15), ("fp16", 0.03)])
 def test_16_bits_stay_close_and_save_the_fp32_weights(tmp_path, adapter, precision, tolerance, stage):
@@ -97,3 +90,9 @@ def test_an_fp16_overflow_retries_the_same_rows(tmp_path, adapter, stage):
     options = {"precision": "fp16", "ds_file": tmp_path / "ds.json", "zero_stage": stage, "save_dtype": "fp32"}
     assert_exact(tmp_path, adapter, ROWS, 0.03, ranks=2, prepare=allow_fp16, **options)
     assert all(not line["skipped"] and line["loss_scale"] < 2**22 for line in metrics(tmp_path / "out"))
+
+
+@pytest.mark.parametrize("granularity", ["full_attn", "core_attn"])
+def test_finer_recomputation_and_a_softmax_in_its_own_type(tmp_path, adapter, granularity):
+    options = {"gradient_checkpointing": True, "recompute_granularity": granularity, "attention_softmax_fp32": False}
+    assert_exact(tmp_path, adapter, ROWS, **options)

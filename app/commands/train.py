@@ -1,107 +1,90 @@
-"""`zerotune train`: plan, load, check, train, save."""
+"""`zerotune train`: claim the folder, plan, load, check, and run from wherever the last job ended."""
 
-from dataclasses import asdict
-from typing import Any
-
-import numpy as np
+import contextlib
+from dataclasses import asdict, replace
+from pathlib import Path
 
 from zerotune import ranks
-from zerotune.commands.planning import Plan, make_plan
-from zerotune.config.ds_file import run_options
+from zerotune.commands import assembly
+from zerotune.commands.planning import Course, plan_course, plan_job, record_of
+from zerotune.commands.running import Run
+from zerotune.commands.summary import derived_values, describe_run, describe_setting, table
+from zerotune.config.ds_file import DsFile, run_options
+from zerotune.config.options import RunOptions
 from zerotune.config.values import Values, flatten
-from zerotune.data.balance import Packer
-from zerotune.engine import output_dir, setup
-from zerotune.engine.hardware import Hardware, keep_freed_memory, share_cores
-from zerotune.engine.loop import train
-from zerotune.engine.progress import follow
-from zerotune.engine.saving import save_model
-from zerotune.engine.selfcheck import SAMPLE_TOKENS, choose_route
-from zerotune.errors import UserError
-from zerotune.models.loading import load_base
-from zerotune.models.recompute import recompute_top_blocks
-from zerotune.models.structure import count_parameters, most_pack_tokens
-from zerotune.models.tuning import transformers_model, tune
-from zerotune.objectives.causal import CausalObjective
+from zerotune.engine import crashes, output_dir, setup
+from zerotune.engine.hardware import Hardware, share_cores
+from zerotune.engine.resuming import Past, RunRecord
+from zerotune.errors import ReportedError, UserError
+from zerotune.models.source import ModelSource
+from zerotune.models.structure import count_parameters
 
 
 def run(given: Values) -> None:
     options, file = run_options(given, ranks.say)
     if (folder := options.output.output_dir) is None:
         raise UserError("--output_dir is required. Name a new folder for the run.")
-    if ranks.rank() == 0:
-        output_dir.claim(folder)
-    ranks.check_in()
     setup.connect()
+    output_dir.claim(folder)
+    past = ranks.first(Past.of(folder) if ranks.rank() == 0 else None)
+    assert past
+    try:
+        _train(options, file, given, folder, past)
+    except Exception as error:
+        _note_failure(folder, error)
+        raise
+
+
+def _train(options: RunOptions, file: DsFile, given: Values, folder: Path, past: Past) -> None:
     share_cores()
-    plan = make_plan(options, file, given, Hardware.survey())
-    setup.check_config(plan.ds_config, file.name)
+    job = plan_job(ModelSource.for_run(options), options, file, given, Hardware.survey(), past.record)
+    setup.check_config(job.ds_config, file.name)
+    course = plan_course(job, past.record)
+    record = record_of(job, course, past.record)
+    changes = past.changes_to(record, folder)
     ranks.check_in()
-    options = plan.options
+    if past.is_all_of(record):
+        ranks.say(f"The run in {folder} is already finished. Its result is {folder / output_dir.FINAL}")
+        return
 
-    model = _load(plan)
-    objective = CausalObjective(transformers_model(model))
-    engine = setup.start_engine(objective, plan.ds_config, options.optimizer, plan.schedule)
-    sample = plan.steps[1].examples[0][0].input_ids[-SAMPLE_TOKENS:]
-    refusals = choose_route(engine, sample, plan.memory.longest_row)
-    pack_tokens, recomputed = plan.memory.packing(keeps_logits=not objective.route.chunked_head)
-    pack_tokens = min(pack_tokens, most_pack_tokens(plan.source.config) or pack_tokens)
-    recompute_top_blocks(objective.model, recomputed)
-    keep_freed_memory()
-
-    derived = asdict(plan.length) | {"pack_tokens": pack_tokens, "recomputed_layers": recomputed}
-    derived |= {"ranks": ranks.count(), "route": str(objective.route)}
+    model, objective = assembly.load(job)
+    engine = setup.start_engine(objective, job.ds_config, job.options.optimizer, course.schedule)
+    routed = assembly.route(job, objective, engine)
     if ranks.rank() == 0:
-        output_dir.write_records(folder, flatten(options), derived, plan.ds_config)
+        derived = derived_values(job, course, routed.setting) | {"route": str(objective.route)}
+        output_dir.write_json(folder / output_dir.RUN_FILE, asdict(record))
+        output_dir.write_status(folder, "running", "", step=past.step)
+        output_dir.write_config(folder, flatten(job.options), derived, job.ds_config)
     ranks.check_in()
-    ranks.say(_summary(plan, objective, derived, refusals))
-
-    in_lockstep = engine.zero_optimization_partition_gradients()
-    packer = Packer(objective.route.layout, pack_tokens, plan.memory.shape.costs, ranks.count(), in_lockstep)
-    reports = train(engine, plan.steps, packer, plan.length.total_steps)
-    follow(reports, folder, plan.length.total_steps, options.output.show_loss_step)
-    final = folder / output_dir.FINAL
-    save_model(engine, model, final, str(options.output.save_dtype), plan.template, options.data.system_prompt)
-    ranks.say(f"Saved {final}")
+    lines = describe_run(job, course, count_parameters(objective, trainable_only=True), job.memory.shape.parameters)
+    lines += [("engine", describe_setting(job, routed.setting)), ("path", str(objective.route))]
+    lines += [("fallback", refusal) for refusal in routed.refusals]
+    lines += [("resume", line) for line in _describe_resume(course, past, record) + changes]
+    ranks.say(table(lines))
+    Run(job, course, record, past, engine, model, routed.feed).go()
 
 
-def _load(plan: Plan) -> Any:
-    options = plan.options
-    model = load_base(plan.source, options.engine.precision, plan.ds_config if options.engine.zero_stage == 3 else None)
-    ranks.check_in()
-    special_ids = []
-    if plan.template:
-        specials = [*plan.template.tokenizer.added_tokens_decoder, *plan.template.stop_ids]
-        special_ids = np.intersect1d(specials, np.concatenate([s.seen_ids for s in plan.steps.sources])).tolist()
-    return tune(model, plan.source, options.tuning, options.batch.seed, special_ids)
+def _describe_resume(course: Course, past: Past, record: RunRecord) -> list[str]:
+    if not (past.save and past.record):
+        return []
+    lines = [f"from {past.save.path}"]
+    if past.record.first_ranks != ranks.count():
+        lines.append(f"the run began on {past.record.first_ranks} ranks, and keeps its batches")
+    if past.record.total_steps != record.total_steps:
+        before = replace(course.schedule, decay_steps=past.record.decay_steps)(past.step)
+        lines.append(
+            f"for {record.total_steps} steps in place of {past.record.total_steps}, with the same warm-up: the next "
+            f"step's learning rate is {course.schedule(past.step):.3g} in place of {before:.3g}"
+        )
+    return lines
 
 
-def _summary(plan: Plan, objective: CausalObjective, derived: Values, refusals: list[str]) -> str:
-    options, length = plan.options, plan.length
-    trainable, total = count_parameters(objective, trainable_only=True), count_parameters(objective)
-    lines = [
-        ("model", options.model.model_name_or_path),
-        (
-            "tuning",
-            f"{options.tuning.train_type}: {trainable:,} of {total:,} parameters train ({trainable / total:.2%})",
-        ),
-        *(("data", str(source.tally)) for source in plan.steps.sources),
-        ("tokens", f"in mode {options.data.mode}, max_len {options.data.max_len}"),
-        (
-            "steps",
-            f"{length.total_steps:,} of {options.batch.global_batch_size} rows, {length.steps_per_epoch:,} an epoch",
-        ),
-        (
-            "schedule",
-            f"{options.schedule.lr_scheduler_type} from {plan.schedule.peak:g}, "
-            f"after {length.warmup_steps} warm-up steps, to step {length.decay_steps}",
-        ),
-        (
-            "engine",
-            f"{ranks.count()} x {plan.memory.hardware.name}, {options.engine.precision}, "
-            f"ZeRO stage {options.engine.zero_stage}{' with offload' * options.engine.offload}, "
-            f"{derived['pack_tokens']} tokens a pack, {derived['recomputed_layers']} layers recomputed",
-        ),
-        ("path", derived["route"]),
-        *(("fallback", refusal) for refusal in refusals),
-    ]
-    return "\n".join(f"{label:9}{text}" for label, text in lines)
+def _note_failure(folder: Path, error: Exception) -> None:
+    """A refused command leaves a finished run finished. A rank that only lost its peer leaves the word to that one."""
+    state = output_dir.read_json(folder / output_dir.STATUS_FILE).get("state")
+    if state == "finished" or (crashes.has_lost_peer(error) and state != "running"):
+        return
+    with contextlib.suppress(ReportedError):
+        output_dir.write_status(
+            folder, "failed", str(error) if isinstance(error, ReportedError) else crashes.describe(error)
+        )

@@ -1,7 +1,9 @@
 """How an option is declared."""
 
 from dataclasses import field
-from typing import Any
+from typing import Any, NewType
+
+Duration = NewType("Duration", float)  # seconds
 
 
 def option(default: Any, help: str, **rules: Any) -> Any:

@@ -9,6 +9,7 @@ from zerotune.config.options import EngineOptions
 # These reach DeepSpeed as objects, or come from the flags.
 REPLACED_KEYS = {"optimizer", "scheduler", "train_batch_size", "steps_per_print"}
 BUCKET_ELEMENTS = 50_000_000
+LIVE_ELEMENTS = 1_000_000_000  # that ZeRO-3 may keep whole between their uses
 
 
 def ds_config(
@@ -27,6 +28,7 @@ def ds_config(
     if stage == 3:
         defaults["zero_optimization"] |= {
             "stage3_prefetch_bucket_size": BUCKET_ELEMENTS,
+            "stage3_max_live_parameters": LIVE_ELEMENTS,
             "stage3_param_persistence_threshold": 100_000,
         }
     stated = _without_auto({key: value for key, value in file.content.items() if key not in REPLACED_KEYS})

@@ -7,6 +7,7 @@ from importlib import resources
 from pathlib import Path
 from typing import Any
 
+from zerotune.config.contradictions import refuse_contradictions
 from zerotune.config.options import DEFAULT_LEARNING_RATES, RunOptions, TuningOptions
 from zerotune.config.values import Values, build, layer, options_of
 from zerotune.errors import UserError, suggestion
@@ -71,6 +72,8 @@ class DsFile:
     @property
     def offloads(self) -> bool | None:
         devices = {self.get(f"zero_optimization.offload_{what}.device") for what in ("optimizer", "param")} - {None}
+        if "nvme" in devices:
+            raise UserError(f"--ds_file {self.name} offloads to nvme, from where no save can be taken. Use cpu.")
         return devices != {"none"} if devices else None
 
     @property
@@ -142,5 +145,11 @@ def run_options(given: Values, say: Callable[[str], None]) -> tuple[RunOptions, 
         if stated[name] != given[name]:
             say(f"--{name} {given[name]} beats the value {stated[name]} in {file.name}.")
     values = layer(stated, given) | {"ds_file": file.name}
-    values.setdefault("learning_rate", DEFAULT_LEARNING_RATES[build(TuningOptions, values).train_type])
-    return build(RunOptions, file.implied_options(values) | values), file
+    if values.get("from_scratch"):
+        values.setdefault("train_type", "all")
+    tuning = build(TuningOptions, values)
+    method = "prefix_projection" if tuning.train_type == "ptuning" and tuning.prefix_projection else tuning.train_type
+    values.setdefault("learning_rate", DEFAULT_LEARNING_RATES["from_scratch" if values.get("from_scratch") else method])
+    options = build(RunOptions, file.implied_options(values) | values)
+    refuse_contradictions(options)
+    return options, file

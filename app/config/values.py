@@ -9,6 +9,8 @@ from dataclasses import Field, dataclass, fields, is_dataclass
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
+from zerotune.config.declaration import Duration
+from zerotune.config.durations import seconds_in
 from zerotune.config.options import ALTERNATIVES
 from zerotune.errors import UserError, suggestion
 
@@ -45,6 +47,8 @@ class Option:
         """The value of what the user typed at `place`."""
         if len(words) != 1 and not self.takes_several:
             raise UserError(f"{place} takes one value, not a list.")
+        if self.is_list and "commas" in self.declaration.metadata:
+            words = comma_list(",".join(words))
         try:
             values = tuple(self._read_word(word) for word in words)
         except ValueError as expectation:
@@ -60,6 +64,10 @@ class Option:
             if not word:
                 raise ValueError("is empty. Give a path.")
             return Path(word).expanduser().resolve()
+        if self.kind is Duration:
+            if not (seconds := seconds_in(word)):
+                raise ValueError(f"must be a length of time such as 600, 90m, 4h or 12:00:00, not {word!r}.")
+            return seconds
         if self.kind in (int, float):
             return self._read_number(word)
         known = BOOLEANS if self.kind is bool else {choice: choice for choice in self.choices}

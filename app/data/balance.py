@@ -3,8 +3,7 @@
 import heapq
 from dataclasses import dataclass
 
-from zerotune.data.examples import Sequence
-from zerotune.data.packs import Layout, Pack, collate, common_length, label_places, needed_ids, weightless_pack
+from zerotune.data.packs import Layout, Reading, Unit
 
 
 @dataclass(frozen=True)
@@ -16,39 +15,53 @@ class Costs:
 
 
 class _Item:
-    def __init__(self, sequence: Sequence, layout: Layout) -> None:
-        self.sequence = sequence
+    def __init__(self, unit: Unit, layout: Layout, reading: Reading) -> None:
+        self.unit, self.reading = unit, reading
         self.can_share = layout is Layout.TREE
-        self.ids = needed_ids(sequence) if self.can_share else sequence.input_ids
+        self.labels = self.size = self.pairs = self.longest = 0
+        for index, sequence in enumerate(unit.sequences):
+            places = reading.label_places(sequence)
+            ids = reading.needed_ids(sequence, places) if self.can_share else sequence.input_ids
+            if index == 0:
+                self.first = self.last = ids
+            shared = reading.shared_length(self.last, ids) if index and self.can_share else 0
+            self.last, self.longest = ids, max(self.longest, len(ids))
+            self.labels += len(places)
+            self.size += len(ids) - shared
+            self.pairs += (len(ids) ** 2 - shared**2) // 2
         # Sorting by this puts common prefixes side by side, or else similar lengths.
-        self.order = self.ids.tobytes() if self.can_share else len(self.ids).to_bytes(4)
+        self.order = self.first.tobytes() if self.can_share else self.longest.to_bytes(4)
 
-    def shared_with(self, other: "_Item") -> int:
-        return common_length(self.ids, other.ids) if self.can_share else 0
+    def shared_with(self, before: "_Item") -> int:
+        return self.reading.shared_length(before.last, self.first) if self.can_share else 0
 
     def cost(self, shared: int, costs: Costs) -> float:
-        pairs = (len(self.ids) ** 2 - shared**2) / 2
-        return len(self.ids) - shared + costs.attended_pair * pairs + costs.label * len(label_places(self.sequence))
+        return self.size - shared + costs.attended_pair * (self.pairs - shared**2 / 2) + costs.label * self.labels
 
 
 @dataclass(frozen=True)
 class Packer:
     layout: Layout
+    reading: Reading
     pack_tokens: int
     costs: Costs
     ranks: int
     in_lockstep: bool  # From ZeRO stage 2, every backward pass is a collective.
 
-    def packs(self, sequences: list[Sequence], rank: int) -> list[Pack]:
-        shares = self.divide(sequences)
-        packs = [collate(group, self.layout) for group in shares[rank]]
-        passes = max(map(len, shares)) if self.in_lockstep else 1
-        return packs + [weightless_pack(sequences[0], self.layout) for _ in range(passes - len(packs))]
+    def share(self, units: list[Unit], rank: int) -> list[tuple[list[Unit], int]]:
+        """The units and the weight of each of the rank's packs."""
+        items = self._items(units)
+        shares = self._shares(items)
+        own = self._fill_packs(shares[rank])
+        passes = max(len(self._fill_packs(share)) for share in shares) if self.in_lockstep else 1
+        filler = [min(items, key=lambda item: item.size).unit]
+        return [(group, 1) for group in own] + [(filler, 0)] * (passes - len(own))
 
-    def divide(self, sequences: list[Sequence]) -> list[list[list[Sequence]]]:
-        """For each rank, the sequences of each of its packs."""
-        items = sorted((_Item(sequence, self.layout) for sequence in sequences), key=lambda item: item.order)
-        return [self._fill_packs(share) for share in self._shares(items)]
+    def all_packs(self, units: list[Unit]) -> list[list[Unit]]:
+        return [pack for share in self._shares(self._items(units)) for pack in self._fill_packs(share)]
+
+    def _items(self, units: list[Unit]) -> list[_Item]:
+        return sorted((_Item(unit, self.layout, self.reading) for unit in units), key=lambda item: item.order)
 
     def _shares(self, items: list[_Item]) -> list[list[_Item]]:
         """Hands out families of similar sequences, the costliest first, each to the rank with the least work."""
@@ -64,7 +77,7 @@ class Packer:
 
     def _families(self, items: list[_Item]) -> list[tuple[float, list[int]]]:
         """Runs of sequences that share much, none larger than a rank's fair share."""
-        common = items[0].shared_with(items[-1])  # Every rank computes this part anyway.
+        common = items[-1].shared_with(items[0])  # Every rank computes this part anyway.
         shared = [common, *(item.shared_with(before) for before, item in zip(items, items[1:], strict=False))]
         added = [item.cost(length, self.costs) for item, length in zip(items, shared, strict=True)]
         fair_share = sum(added) / self.ranks
@@ -79,20 +92,20 @@ class Packer:
                 families.append((alone, [index]))
         return families
 
-    def _fill_packs(self, share: list[_Item]) -> list[list[Sequence]]:
-        packs: list[list[Sequence]] = []
-        size = 0
+    def _fill_packs(self, share: list[_Item]) -> list[list[Unit]]:
+        packs: list[list[Unit]] = []
+        size = shortest = 0
         for index, item in enumerate(share):
             if self.layout is Layout.TREE:
-                size += len(item.ids) - (item.shared_with(share[index - 1]) if index else 0)
+                size += item.size - (item.shared_with(share[index - 1]) if index else 0)
                 fits = size <= self.pack_tokens
             elif self.layout is Layout.PADDED and packs:
-                rows, shortest = len(packs[-1]) + 1, len(packs[-1][0].input_ids)
-                fits = rows * len(item.ids) <= self.pack_tokens and len(item.ids) <= 1.25 * shortest + 16
+                rows = (len(packs[-1]) + 1) * len(item.unit.sequences)
+                fits = rows * item.longest <= self.pack_tokens and item.longest <= 1.25 * shortest + 16
             else:
                 fits = False
             if not (packs and fits):
                 packs.append([])
-                size = len(item.ids)
-            packs[-1].append(item.sequence)
+                size, shortest = item.size, item.longest
+            packs[-1].append(item.unit)
         return packs

@@ -3,17 +3,26 @@
 import ctypes
 import os
 import platform
+import re
+import resource
 import socket
+import sys
+from collections import Counter
 from dataclasses import dataclass
+from pathlib import Path
 
 import psutil
 import torch
-from deepspeed.accelerator import get_accelerator
 
 from zerotune import ranks
 from zerotune.errors import UserError
 
 M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4
+# Dense 16-bit teraflops from the maker's data sheets, by a part of the device's name. The first match counts.
+PEAK_TERAFLOPS = {
+    "B200": 2250, "H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "A100": 312,
+    "A800": 312, "L40S": 362, "A40": 150, "V100": 125, "A10": 125, "L4": 121, "T4": 65,
+}  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -24,24 +33,44 @@ class Hardware:
     device: torch.device
     memory: int  # bytes for one rank: total, not free, so that choices repeat
     has_fast_bf16: bool
-    has_fp16: bool
+    ranks: int
+    neighbours: int  # ranks on one host, at most
 
     @classmethod
     def survey(cls) -> "Hardware":
-        accelerator = get_accelerator()
-        device = torch.device(accelerator.device_name(ranks.local_rank()))
-        neighbours = ranks.gather(socket.gethostname()).count(socket.gethostname())
-        if device.type == "cpu":
-            name, memory = "CPU", accelerator.total_memory() // neighbours
-            fast_bf16 = torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
-        elif device.type == "cuda":
-            name, memory = torch.cuda.get_device_name(device), accelerator.total_memory(device.index)
+        neighbours = max(Counter(ranks.gather(socket.gethostname())).values())
+        if torch.cuda.is_available() and os.environ.get("DS_ACCELERATOR") != "cpu":
+            device = torch.device("cuda", ranks.local_rank())
+            name, memory = torch.cuda.get_device_name(device), torch.cuda.get_device_properties(device).total_memory
             fast_bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
         else:
-            name, memory = device.type, accelerator.total_memory(device.index)
-            fast_bf16 = accelerator.is_bf16_supported()
-        everyone = ranks.gather((memory, bool(fast_bf16), bool(accelerator.is_fp16_supported())))
-        return cls(name, device, *(min(column) for column in zip(*everyone, strict=True)))
+            device, name, memory = torch.device("cpu"), "CPU", host_memory() // neighbours
+            fast_bf16 = torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+        memories, abilities = zip(*ranks.gather((memory, bool(fast_bf16))), strict=True)
+        return cls(name, device, min(memories), all(abilities), ranks.count(), neighbours)
+
+    @classmethod
+    def imagined(cls, gpus: int, gigabytes: float) -> "Hardware":
+        return cls(f"GPU of {gigabytes:g} GB", torch.device("cuda"), int(gigabytes * 2**30), True, gpus, min(gpus, 8))
+
+    @property
+    def has_fp16(self) -> bool:
+        if self.is_gpu:
+            return True
+        from deepspeed.accelerator import get_accelerator  # slow to import
+
+        return bool(get_accelerator().is_fp16_supported())
+
+    @property
+    def peak_rate(self) -> float | None:
+        return next(
+            (1e12 * rate for part, rate in PEAK_TERAFLOPS.items() if re.search(rf"\b{part}\b", self.name)), None
+        )
+
+    def peak_memory(self) -> int:
+        if self.is_gpu:
+            return torch.cuda.max_memory_reserved(self.device)
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
     @property
     def is_gpu(self) -> bool:
@@ -49,10 +78,23 @@ class Hardware:
 
     def precision(self, asked: str) -> str:
         if asked == "auto":
-            return "bf16" if self.has_fast_bf16 else "fp16" if self.is_gpu and self.has_fp16 else "fp32"
+            return "bf16" if self.has_fast_bf16 else "fp16" if self.is_gpu else "fp32"
         if asked == "fp16" and not self.has_fp16:
             raise UserError(f"This {self.name} cannot compute in fp16. Use --precision auto, bf16 or fp32.")
         return asked
+
+
+def host_memory(free: bool = False) -> int:
+    """A container or a Slurm job may be held to less than the machine has."""
+    memory = psutil.virtual_memory()
+    amounts = [memory.available if free else memory.total]
+    membership = Path("/proc/self/cgroup")
+    for group in re.findall(r"^0::/(.*)", membership.read_text() if membership.exists() else "", re.MULTILINE):
+        for folder in (Path("/sys/fs/cgroup", part) for part in (group, *Path(group).parents)):
+            if (folder / "memory.max").exists() and (limit := (folder / "memory.max").read_text().strip()).isdecimal():
+                used = re.search(r"^anon (\d+)", (folder / "memory.stat").read_text(), re.MULTILINE)
+                amounts.append(int(limit) - (int(used[1]) if free and used else 0))
+    return min(amounts)
 
 
 def share_cores() -> None:

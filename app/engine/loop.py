@@ -1,4 +1,4 @@
-"""The training loop, for every tuning method."""
+"""The training loop, for every tuning method and objective."""
 
 import math
 import time
@@ -9,9 +9,8 @@ from typing import Any
 import torch
 
 from zerotune import ranks
-from zerotune.data.balance import Packer
-from zerotune.data.packs import Pack, label_places
 from zerotune.data.steps import Steps, seed_from
+from zerotune.engine.feed import Batch, Feed, Totals
 from zerotune.errors import ReportedError
 
 MOST_BAD_STEPS = 3  # in a row
@@ -33,21 +32,17 @@ class StepReport:
     computed_tokens: int
     label_tokens: int
     seconds: float
+    sources: list[tuple[float, float | None]]  # for TensorBoard: each one's share and loss
 
 
-def train(engine: Any, steps: Steps, packer: Packer, last: int) -> Iterator[StepReport]:
-    bad_steps = 0
-    for step in range(1, last + 1):
-        started = time.perf_counter()
-        examples = steps[step].examples
-        sequences = [sequence for example in examples for sequence in example]
-        labels = sum(len(label_places(sequence)) for sequence in sequences)
-        packs = packer.packs(sequences, ranks.rank())
+def train(engine: Any, steps: Steps, feed: Feed, first: int, last: int) -> Iterator[StepReport]:
+    bad_steps, started = 0, time.perf_counter()
+    for step, batch in enumerate(feed.batches(steps, first, last), first):
         rate = engine.lr_scheduler.rate
-
         while True:
             scale = _loss_scale(engine)
-            loss, computed = _take_step(engine, packs, labels, seed_from(steps.batch.seed, step, ranks.rank()))
+            losses, _, computed = _take_step(engine, batch, seed_from(steps.batch.seed, step, ranks.rank()))
+            loss = float(losses.sum() / batch.weights.sum())
             # Under fp16 the same rows get another try at a lower scale.
             if engine.was_step_applied() or not math.isfinite(loss) or _is_lowest(engine, scale):
                 break
@@ -55,7 +50,10 @@ def train(engine: Any, steps: Steps, packer: Packer, last: int) -> Iterator[Step
         if skipped:
             engine.lr_scheduler.step()  # DeepSpeed holds the schedule back; ours keeps time.
         bad_steps = bad_steps + 1 if skipped else 0
+        if bad_steps >= min(MOST_BAD_STEPS, last):
+            raise ReportedError(_explain_bad_steps(engine, step, bad_steps, loss))
 
+        by_source = zip(batch.shares.tolist(), losses.tolist(), batch.weights.tolist(), strict=True)
         yield StepReport(
             step,
             steps.epoch(step),
@@ -64,29 +62,27 @@ def train(engine: Any, steps: Steps, packer: Packer, last: int) -> Iterator[Step
             None if skipped else _gradient_norm(engine),
             scale,
             skipped,
-            len(examples),
-            sum(len(sequence.input_ids) for sequence in sequences),
+            batch.examples,
+            batch.tokens,
             computed,
-            labels,
+            batch.label_tokens,
             time.perf_counter() - started,
+            [(share, total / weight if weight else None) for share, total, weight in by_source],
         )
-        if bad_steps >= min(MOST_BAD_STEPS, last):
-            raise ReportedError(_explain_bad_steps(engine, step, bad_steps, loss))
+        started = time.perf_counter()
 
 
-def _take_step(engine: Any, packs: list[Pack], labels: int, seed: int) -> tuple[float, int]:
-    """The step's mean loss and its computed tokens, over all ranks."""
-    computed = sum(pack.input_ids.size for pack in packs if pack.weights.any())
-    totals = torch.tensor([0, computed], dtype=torch.float64, device=engine.device)
-    for index, pack in enumerate(packs):
+def _take_step(engine: Any, batch: Batch, seed: int) -> tuple[Any, Any, int]:
+    totals = Totals(len(batch.weights), engine.device)
+    share = ranks.count() / float(batch.weights.sum())  # DeepSpeed averages over ranks.
+    for index, pack in enumerate(batch.packs):
         torch.manual_seed(seed_from(seed, index))
-        loss = engine(pack)
-        totals[0] += loss.detach()
-        # DeepSpeed averages over ranks. The zero term spoils the gradient of a loss that is not finite.
-        engine.backward(loss * (ranks.count() / labels + 0 * loss.detach()), scale_wrt_gas=False)
+        loss, scores = engine(pack)
+        totals.add(pack, scores)
+        # The zero term spoils the gradient of a loss that is not finite.
+        engine.backward(loss * (share * pack.weight + 0 * loss.detach()), scale_wrt_gas=False)
     engine.step()
-    torch.distributed.all_reduce(totals)
-    return totals[0].item() / labels, int(totals[1])
+    return totals.over_ranks()
 
 
 def _loss_scale(engine: Any) -> float | None:

@@ -1,109 +1,126 @@
-"""A rough model of memory, from which ZeRO stage, pack size and recomputation follow."""
+"""A model of memory, from which the ZeRO stage, the pack size and recomputation follow."""
 
 from dataclasses import dataclass
-from typing import Any
 
-from zerotune.config.options import EngineOptions
-from zerotune.data.balance import Costs
+from zerotune.config.ds_config import BUCKET_ELEMENTS, LIVE_ELEMENTS
+from zerotune.config.options import RunOptions
 from zerotune.engine.hardware import Hardware
+from zerotune.engine.shape import Shape
 from zerotune.models.head import CPU_LOGITS, GPU_LOGITS
-from zerotune.models.structure import blocks_of, count_parameters, depths
+from zerotune.models.tiles import KEPT_PAIRS
 
-USABLE_SHARE = 0.8
-# Larger packs are no faster.
+USABLE_SHARE = 0.85  # The rest allows for this model's error, and for fragmentation.
+# Larger packs are no faster, and smaller ones than these are slower than recomputing.
 CPU_PACK_TOKENS, GPU_PACK_TOKENS = 1024, 16384
-# Values that a block keeps for its backward pass, per input and output of its matrices.
-KEPT_PER_FEATURE = 2
-BYTES_PER_LOGIT = 14
+CPU_LEAST_TOKENS, GPU_LEAST_TOKENS = 128, 1024
+PROCESS_BYTES, CUDA_BYTES = 0.6e9, 1e9  # the libraries, before any model
+MASTER_BYTES = 12  # fp32 weight and two moments
+FOUR_BIT_BYTES = 0.5 + 4 / 64  # with a scale for every 64 weights
 
 
 @dataclass(frozen=True)
-class Shape:
-    parameters: int
-    trainable: int
-    blocks: int
-    backward_blocks: int  # those from the lowest trained weight up
-    block_features: int
-    block_products: int  # multiplications per token
-    hidden: int
-    vocabulary: int
-
-    @classmethod
-    def of(cls, skeleton: Any) -> "Shape":
-        config, blocks = skeleton.config.get_text_config(), blocks_of(skeleton)
-        experts = getattr(config, "num_experts_per_tok", None) or 1
-        matrices = [
-            weight.shape for name, weight in blocks.named_parameters() if weight.ndim > 1 and "lora_" not in name
-        ]
-        uses = [experts if len(shape) == 3 else 1 for shape in matrices]
-        lowest = min(depth for parameter, depth in depths(skeleton).items() if parameter.requires_grad)
-        vocabulary, hidden = skeleton.get_input_embeddings().weight.shape
-        return cls(
-            count_parameters(skeleton),
-            count_parameters(skeleton, trainable_only=True),
-            len(blocks),
-            len(blocks) + 1 - max(1, lowest),
-            sum(use * (shape[-1] + shape[-2]) for shape, use in zip(matrices, uses, strict=True)) // len(blocks),
-            sum(use * shape[-1] * shape[-2] for shape, use in zip(matrices, uses, strict=True)) // len(blocks),
-            hidden,
-            vocabulary,
-        )
-
-    @property
-    def costs(self) -> Costs:
-        per_token = self.blocks * self.block_products
-        return Costs(self.hidden * self.vocabulary / per_token, 2 * self.hidden * self.blocks / per_token)
+class Setting:
+    stage: int
+    recomputed: int  # blocks
+    pack_tokens: int
 
 
 @dataclass(frozen=True)
 class MemoryModel:
     shape: Shape
     hardware: Hardware
-    options: EngineOptions  # with its precision chosen
-    ranks: int
-    longest_row: int
+    options: RunOptions  # with its precision chosen
+    longest_unit: int
+    step_tokens: int  # about the most that one rank computes in a step
+    keeps_logits: bool = False
 
     @property
-    def _value_bytes(self) -> int:
-        return 4 if self.options.precision == "fp32" else 2
+    def _value(self) -> int:
+        return 4 if self.options.engine.precision == "fp32" else 2
 
-    def _room(self, stage: int) -> float:
-        """Bytes left for activations."""
-        offloads = self.options.offload and self.hardware.is_gpu
+    @property
+    def _offloads(self) -> bool:
+        return self.options.engine.offload and self.hardware.is_gpu
 
-        def held(size: int, sharded_from: int, offloaded_from: int) -> float:
-            return 0 if offloads and stage >= offloaded_from else size / (self.ranks if stage >= sharded_from else 1)
+    def device_bytes(self, setting: Setting) -> float:
+        """The peak on one rank's device: in the backward pass, or in the optimizer's step."""
+        shape, stage, value, ranks = self.shape, setting.stage, self._value, self.hardware.ranks
+        own = shape.trainable / (ranks if stage else 1)
+        weights: float = value * shape.parameters
+        if self.options.tuning.load_in_4bit:
+            weights -= (value - FOUR_BIT_BYTES) * shape.blocks * shape.block_weights
+        if stage == 3:
+            gathered = min(shape.parameters, LIVE_ELEMENTS + BUCKET_ELEMENTS + shape.hidden * shape.vocabulary)
+            weights = (0 if self._offloads else weights / ranks) + value * gathered
+        masters = 0 if self._offloads else (MASTER_BYTES - 4 * (stage == 0 and value == 4)) * own
+        gradients = value * (shape.trainable if stage < 2 else 0 if self._offloads else own)
+        bucket = value * min(shape.trainable, BUCKET_ELEMENTS) * (stage >= 2)
+        stepping = 0 if self._offloads or (stage == 0 and value == 4) else 4 * own
+        held = (CUDA_BYTES if self.hardware.is_gpu else PROCESS_BYTES) + weights + masters + gradients + bucket
+        return held + max(stepping, self._activation_bytes(setting))
 
-        weights = held(self._value_bytes * self.shape.parameters, 3, 3)
-        gradients = held(self._value_bytes * self.shape.trainable, 2, 2)
-        optimizer = held(16 * self.shape.trainable, 1, 1)  # fp32 weights, gradients and two moments
-        head = BYTES_PER_LOGIT * (GPU_LOGITS if self.hardware.is_gpu else CPU_LOGITS)
-        return USABLE_SHARE * self.hardware.memory - weights - gradients - optimizer - head
+    def _activation_bytes(self, setting: Setting) -> float:
+        shape, value, on_gpu = self.shape, self._value, self.hardware.is_gpu
+        tokens = max(self.longest_unit, min(setting.pack_tokens, self.step_tokens))
+        scores = 0 if on_gpu else shape.heads * min(KEPT_PAIRS, tokens * (self.longest_unit // 3 + 64))
+        block = tokens * (shape.attention_values + shape.feed_forward_values) + scores
+        recomputed_block = {
+            "full": tokens * shape.hidden,
+            "full_attn": tokens * (shape.feed_forward_values + 2 * shape.hidden),
+            "core_attn": block - scores,
+        }[self.options.engine.recompute_granularity]
+        # One more block's worth is in flight, in either direction.
+        whole = shape.backward_blocks - setting.recomputed + 1 + (setting.recomputed > 0)
+        kept = whole * block + setting.recomputed * recomputed_block
+        logits = tokens * shape.vocabulary
+        if self.keeps_logits:
+            return value * kept + (2 * value + 8) * logits
+        head = (value + 8) * min(logits, GPU_LOGITS) if on_gpu else value * min(logits, CPU_LOGITS)
+        return value * kept + head + shape.trains_head * (4 + value) * shape.hidden * shape.vocabulary
 
-    def _tokens_that_fit(self, stage: int, recomputed: int, keeps_logits: bool = False) -> int:
-        kept = self.shape.backward_blocks - recomputed + (recomputed > 0)
-        values = kept * KEPT_PER_FEATURE * self.shape.block_features + (recomputed + 8) * self.shape.hidden
-        per_token = self._value_bytes * values + keeps_logits * BYTES_PER_LOGIT * self.shape.vocabulary
-        return int(self._room(stage) / per_token)
+    def host_bytes(self, stage: int) -> float:
+        """For all the ranks of a host with GPUs, while a save is taken."""
+        shape, share = self.shape, self.hardware.neighbours / self.hardware.ranks
+        offloaded = (
+            (MASTER_BYTES + 4) * shape.trainable + (stage == 3) * self._value * shape.parameters
+        ) * self._offloads
+        return (
+            self.hardware.neighbours * 3 * PROCESS_BYTES
+            + share * (offloaded or MASTER_BYTES * shape.trainable)
+            + self.model_bytes
+        )
 
-    def zero_stage(self) -> int:
-        """Stage 1 reduces gradients once a step, later stages once a pack."""
-        if self.options.zero_stage is not None:
-            return self.options.zero_stage
-        recomputed = 0 if self.options.gradient_checkpointing is False else self.shape.backward_blocks
-        fitting = (stage for stage in (1, 2) if self._tokens_that_fit(stage, recomputed) >= self.longest_row)
-        return next(fitting, 3 if self.ranks > 1 or self.options.offload else 1)
+    @property
+    def model_bytes(self) -> int:
+        return self.shape.saved * (4 if self.options.output.save_dtype == "fp32" else 2)
 
-    def packing(self, keeps_logits: bool) -> tuple[int, int]:
-        """Tokens per pack, and how many blocks are recomputed."""
-        stage, most = self.zero_stage(), self.shape.backward_blocks
-        if self.options.gradient_checkpointing is None:
-            needed = max(self.longest_row, self.options.pack_tokens or 0)
-            fitting = (count for count in range(most) if self._tokens_that_fit(stage, count, keeps_logits) >= needed)
-            recomputed = next(fitting, most)
-        else:
-            recomputed = most if self.options.gradient_checkpointing else 0
+    @property
+    def resume_bytes(self) -> int:
+        return MASTER_BYTES * self.shape.trainable
+
+    def fits(self, setting: Setting) -> bool:
+        return self.device_bytes(setting) <= USABLE_SHARE * self.hardware.memory
+
+    def stages(self) -> list[int]:
+        """The fastest first: stage 1 reduces gradients once a step, later ones once a pack."""
+        return [1, 2] if self.options.tuning.load_in_4bit else [1, 2, 3]
+
+    def at(self, stage: int, recompute: bool | None) -> Setting:
+        """Recomputes as little as lets a useful pack fit, then takes the largest pack that does."""
+        on_gpu, most = self.hardware.is_gpu, self.shape.backward_blocks
+        asked = self.options.engine.pack_tokens
+        least = asked or max(self.longest_unit, GPU_LEAST_TOKENS if on_gpu else CPU_LEAST_TOKENS)
+        counts = range(most + 1) if recompute is None else [most * recompute]
+        recomputed = next((count for count in counts if self.fits(Setting(stage, count, least))), counts[-1])
         # Rows share a long prefix only if there is room beside the longest.
-        wanted = max(GPU_PACK_TOKENS if self.hardware.is_gpu else CPU_PACK_TOKENS, self.longest_row * 5 // 4)
-        fits = max(self.longest_row, self._tokens_that_fit(stage, recomputed, keeps_logits))
-        return self.options.pack_tokens or min(wanted, fits), recomputed
+        tokens = asked or max(GPU_PACK_TOKENS if on_gpu else CPU_PACK_TOKENS, self.longest_unit * 5 // 4)
+        while not asked and tokens > self.longest_unit and not self.fits(Setting(stage, recomputed, tokens)):
+            tokens = max(self.longest_unit, tokens * 7 // 8)
+        return Setting(stage, recomputed, tokens)
+
+    def choose(self) -> Setting:
+        """The fastest that fits, or else the smallest."""
+        engine = self.options.engine
+        stages = self.stages() if engine.zero_stage is None else [engine.zero_stage]
+        settings = [self.at(stage, engine.gradient_checkpointing) for stage in stages]
+        return next(filter(self.fits, settings), min(settings, key=self.device_bytes))

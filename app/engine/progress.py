@@ -1,62 +1,39 @@
-"""Reports steps: to metrics.jsonl, to TensorBoard, and as a progress bar or plain lines."""
+"""Shows steps as they end: a progress bar on a terminal, and plain lines everywhere."""
 
-import json
 import statistics
 import sys
 import time
-from collections.abc import Iterable
-from dataclasses import asdict
-from pathlib import Path
 
-from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
 
 from zerotune import ranks
 from zerotune.engine.loop import StepReport
 
-METRICS_FILE = "metrics.jsonl"
 
+class Progress:
+    def __init__(self, taken: int, total: int, line_every: int) -> None:
+        self.taken, self.total, self.line_every = taken, total, line_every
+        self.started = time.perf_counter()
+        self.unprinted: list[StepReport] = []
+        hidden = ranks.rank() != 0 or not sys.stderr.isatty()
+        self.bar = tqdm(total=total, initial=taken, unit="step", disable=hidden, dynamic_ncols=True)
 
-def follow(reports: Iterable[StepReport], folder: Path, total: int, line_every: int) -> None:
-    """Runs the loop to its end."""
-    if ranks.rank() != 0:
-        for _ in reports:
-            pass
-        return
-    started = time.perf_counter()
-    unprinted: list[StepReport] = []
-    with (
-        (folder / METRICS_FILE).open("a", buffering=1) as metrics,
-        SummaryWriter(str(folder / "tensorboard"), flush_secs=10) as board,
-        tqdm(total=total, unit="step", disable=None, dynamic_ncols=True) as bar,
-    ):
-        for done, report in enumerate(reports, 1):
-            metrics.write(json.dumps(asdict(report)) + "\n")
-            for name, value in _scalars(report).items():
-                board.add_scalar(name, value, report.step)
-            if report.skipped:
-                bar.write(f"step {report.step} is not finite, and was not applied", file=sys.stderr)
-            unprinted.append(report)
-            if not bar.disable:
-                bar.set_postfix_str(_describe(unprinted[-1:]), refresh=False)
-                bar.update()
-            if done == 1 or report.step % line_every == 0 or report.step == total:
-                left = tqdm.format_interval((time.perf_counter() - started) / done * (total - report.step))
-                line = f"step {report.step}/{total}  epoch {report.epoch}  {_describe(unprinted)}  {left} left"
-                bar.write(line, file=sys.stderr)
-                unprinted.clear()
+    def say(self, text: str) -> None:
+        self.bar.clear()
+        ranks.say(text)
+        self.bar.refresh()
 
-
-def _scalars(report: StepReport) -> dict[str, float]:
-    scalars = {
-        "train/loss": report.loss,
-        "train/learning_rate": report.lr,
-        "train/grad_norm": report.grad_norm,
-        "train/loss_scale": report.loss_scale,
-        "speed/tokens_per_second": report.tokens / report.seconds,
-        "speed/computed_share": report.computed_tokens / report.tokens,
-    }
-    return {name: value for name, value in scalars.items() if value is not None}
+    def show(self, report: StepReport) -> None:
+        if report.skipped:
+            self.say(f"step {report.step} is not finite, and was not applied")
+        self.unprinted.append(report)
+        self.bar.set_postfix_str(_describe([report]), refresh=False)
+        self.bar.update()
+        done = report.step - self.taken
+        if done == 1 or report.step % self.line_every == 0 or report.step == self.total:
+            left = tqdm.format_interval((time.perf_counter() - self.started) / done * (self.total - report.step))
+            self.say(f"step {report.step}/{self.total}  epoch {report.epoch}  {_describe(self.unprinted)}  {left} left")
+            self.unprinted.clear()
 
 
 def _describe(reports: list[StepReport]) -> str:

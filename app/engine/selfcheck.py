@@ -1,6 +1,6 @@
 """Finds the fastest route on which this model, on this device, gives the gradient of its own forward."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
@@ -10,27 +10,24 @@ import torch
 from torch import Tensor, nn
 
 from zerotune import ranks
-from zerotune.data.examples import Ids, Sequence
-from zerotune.data.packs import Layout, Pack, collate
-from zerotune.data.rows import UNLABELLED
+from zerotune.data.examples import Ids
+from zerotune.data.packs import Layout, Pack
 from zerotune.errors import ReportedError
 from zerotune.models.head import LogitTransform
 from zerotune.models.loading import gathered
 from zerotune.models.structure import balances_experts, blocks_of, length_thresholds, most_pack_tokens, size_of
-from zerotune.objectives.causal import CausalObjective, Route
+from zerotune.objectives.base import PROBE_TOKENS, Objective, Route
 
 TOLERANCES = {torch.float32: 1e-3, torch.float16: 0.05, torch.bfloat16: 0.25}
 COMPARED_PARAMETERS = 1 << 27
-SAMPLE_TOKENS = 48
 
 
 class Disagreement(Exception):
     pass
 
 
-def choose_route(engine: Any, sample: Ids, longest_row: int) -> list[str]:
+def choose_route(objective: Objective, sample: Ids, longest_row: int, release_shards: Callable[[], None]) -> list[str]:
     """Puts the objective on its route, and returns why each faster one was refused. `sample` is real text."""
-    objective: CausalObjective = engine.module
     config = objective.model.config
     if balances_experts(config):
         return ["its expert-balancing loss depends on which rows share a pass"]
@@ -39,14 +36,14 @@ def choose_route(engine: Any, sample: Ids, longest_row: int) -> list[str]:
         for feature, length in length_thresholds(config).items()
         if longest_row > length
     ]
-    layouts = [] if refusals else [(Layout.TREE, False), (Layout.PADDED, False)]
+    layouts = [] if refusals else [(layout, False) for layout in objective.layouts]
     if longest_row > (most_pack_tokens(config) or longest_row):
-        layouts = layouts[1:]
+        layouts = [(Layout.PADDED, False)] if layouts else []
     if (Layout.TREE, False) in layouts and objective.device.type == "cuda":
         layouts.insert(0, (Layout.TREE, True))
 
     with _perturbed(objective):
-        check = _Check(engine, np.resize(sample, SAMPLE_TOKENS))
+        check = _Check(objective, np.resize(sample, PROBE_TOKENS), release_shards)
         transform = check.attempt("the head on labels only", check.fit_head, refusals)
         route = Route(*(layouts or [(Layout.SINGLE, False)])[0], transform, bool(objective.fused_forwards))
         if not check.attempt("", lambda: check.verify(route), []):
@@ -56,14 +53,14 @@ def choose_route(engine: Any, sample: Ids, longest_row: int) -> list[str]:
 
 
 @contextmanager
-def _perturbed(objective: CausalObjective) -> Iterator[None]:
+def _perturbed(objective: Objective) -> Iterator[None]:
     """Dropout off, and adapters moved: a fresh adapter is zero, and would hide a route that bypasses it."""
     adapters = [p for name, p in objective.named_parameters() if "lora_B" in name or "lora_embedding_A" in name]
     generator = torch.Generator().manual_seed(0)
     with gathered(adapters, writing=True), torch.no_grad():
         originals = [parameter.clone() for parameter in adapters]
         for parameter in adapters:
-            parameter += 0.01 * torch.randn(parameter.shape, generator=generator).to(parameter)
+            parameter.add_(0.01 * torch.randn(parameter.shape, generator=generator).to(parameter))
     objective.eval()
     yield
     objective.train()
@@ -73,22 +70,14 @@ def _perturbed(objective: CausalObjective) -> Iterator[None]:
 
 
 class _Check:
-    def __init__(self, engine: Any, sample: Ids) -> None:
-        self.engine = engine
-        self.objective: CausalObjective = engine.module
-        self.tolerance = TOLERANCES[engine.get_data_types()[0]]
-        self.parameters = _compared_parameters(self.objective.model)
-
-        def row(*parts: slice, labelled_from: int) -> Sequence:
-            ids = np.concatenate([sample[part] for part in parts])
-            return Sequence(ids, np.where(np.arange(len(ids)) < labelled_from, UNLABELLED, ids).astype(np.int32))
-
-        # Two branches from one trunk. Between them lies a third without labels, which nothing may depend on.
-        trunk = slice(0, 8)
-        self.rows = [row(trunk, slice(8, 18), labelled_from=6), row(trunk, slice(34, 48), labelled_from=8)]
-        self.decoy = row(trunk, slice(18, 34), labelled_from=SAMPLE_TOKENS)
+    def __init__(self, objective: Objective, sample: Ids, release_shards: Callable[[], None]) -> None:
+        self.objective, self.release_shards = objective, release_shards
+        self.tolerance = TOLERANCES[objective.model.dtype]
+        self.parameters = _compared_parameters(objective.model)
+        first, self.decoy, second = objective.probe(sample)
+        self.rows = [first, second]
         self.objective.take(Route())
-        results = [self._run(collate([row], Layout.SINGLE)) for row in self.rows]
+        results = [self._run(objective.collate([row])) for row in self.rows]
         self.loss = sum(loss for loss, _, _ in results)
         self.gradients = [first.add_(second) for first, second in zip(results[0][1], results[1][1], strict=True)]
         if not all(ranks.gather(bool(np.isfinite(self.loss)))):
@@ -106,7 +95,7 @@ class _Check:
             failure = str(error)
         except Exception as error:  # Model code can fail in any way on inputs that it does not expect.
             failure = f"{type(error).__name__}: {str(error).partition(chr(10))[0][:160]}"
-            self._release_shards()
+            self.release_shards()
         failure = next(filter(None, ranks.gather(failure)), None)
         if failure:
             refusals.append(f"not {what}: {failure}")
@@ -135,24 +124,29 @@ class _Check:
             return LogitTransform.probe(logits.shape[-1]).to(logits.device).repeat(*logits.shape[:-1], 1)
 
         model = self.objective.model
+        late_bias = getattr(model, "final_logits_bias", [0])[0]
         with (
             model.get_output_embeddings().register_forward_hook(probe),
-            model.register_forward_hook(lambda _, __, output: responses.append(output.logits[0, 0].float().cpu())),
+            model.register_forward_hook(
+                lambda _, __, output: responses.append((output[0][0, 0] - late_bias).float().cpu())
+            ),
         ):
-            self.objective(collate(self.rows[:1], Layout.SINGLE))
+            self.objective(self.objective.collate(self.rows[:1]))
         return LogitTransform.fit(responses[0])
 
     def verify(self, route: Route) -> Route:
         self.objective.take(route)
         together = [self.rows[0], self.decoy, self.rows[1]]
         groups = [[row] for row in self.rows] if route.layout is Layout.SINGLE else [together]
-        packs = [collate(group, route.layout) for group in groups]
+        packs = [self.objective.collate(group) for group in groups]
         results = [self._run(pack) for pack in packs]
         loss = sum(loss for loss, _, _ in results)
         if route.layout is Layout.TREE:
             self._verify_tree(packs[0], loss, results[0][2])
         if not abs(loss - self.loss) <= self.tolerance / 10 * (abs(self.loss) + 1):
             raise Disagreement(f"the loss is {loss:.6g} in place of {self.loss:.6g}")
+        if not self.gradients:
+            return route
         norms = torch.stack([gradient.norm() for gradient in self.gradients])
         found = (sum(parts) for parts in zip(*(gradients for _, gradients, _ in results), strict=True))
         errors = torch.stack([(ours - theirs).norm() for ours, theirs in zip(found, self.gradients, strict=True)])
@@ -162,23 +156,20 @@ class _Check:
             raise Disagreement(f"a gradient differs by {worst:.2%}")
         return route
 
-    def _verify_tree(self, pack: Pack, loss: float, embedding_gradient: Tensor) -> None:
+    def _verify_tree(self, pack: Pack, loss: float, embedding_gradient: list[Tensor]) -> None:
         """Two tests that rounding cannot blur, as it blurs the comparison in 16 bits."""
         assert pack.tree
         with torch.no_grad():
-            moved = self.objective(replace(pack, tree=replace(pack.tree, positions=pack.tree.positions // 2))).item()
-        is_needed = torch.from_numpy(pack.tree.seen_until[:, None] > pack.label_at)
-        is_needed &= torch.arange(len(is_needed))[:, None] <= torch.from_numpy(pack.label_at)
-        if embedding_gradient.flatten(0, 1).cpu()[~is_needed.any(dim=1)].any():
+            moved = self.objective(
+                replace(pack, inputs=pack.inputs | {"position_ids": pack.inputs["position_ids"] // 2})
+            )[0].item()
+        is_needed = (pack.tree.seen_from[:, None] <= pack.label_at) & (pack.label_at < pack.tree.seen_until[:, None])
+        if embedding_gradient[0].flatten(0, 1).cpu()[np.flatnonzero(~is_needed.any(axis=1)).tolist()].any():
             raise Disagreement("rows would see each other")
         if moved == loss:
             raise Disagreement("the model takes no positions")
 
-    def _release_shards(self) -> None:
-        if self.engine.zero_optimization_partition_weights():
-            self.engine.optimizer.empty_partition_cache()
-
-    def _run(self, pack: Pack) -> tuple[float, list[Tensor], Tensor]:
+    def _run(self, pack: Pack) -> tuple[float, list[Tensor], list[Tensor]]:
         """The loss, and its gradients by the compared parameters and by the embedded tokens."""
         nudges: list[Tensor] = []
 
@@ -187,18 +178,20 @@ class _Check:
             return embedded + nudges[-1]
 
         with self.objective.model.get_input_embeddings().register_forward_hook(nudge):
-            loss = self.objective(pack)
+            loss, _ = self.objective(pack)
         # `grad` leaves DeepSpeed's buffers as they are.
-        *gradients, by_embedding = torch.autograd.grad(loss, [*self.parameters, nudges[0]], allow_unused=True)
-        self._release_shards()
-        zero = torch.zeros((), device=loss.device)
-        return loss.item(), [zero.clone() if g is None else g.float() for g in gradients], by_embedding
+        sources = [*self.parameters, *nudges[:1]]
+        found = torch.autograd.grad(loss, sources, allow_unused=True) if sources else ()
+        self.release_shards()
+        gradients = [loss.new_zeros(()) if gradient is None else gradient.float() for gradient in found]
+        return loss.item(), gradients[: len(self.parameters)], gradients[len(self.parameters) :]
 
 
 def _compared_parameters(model: nn.Module) -> list[nn.Parameter]:
     """As many trained parameters as is cheap, the outer blocks' first."""
     blocks = blocks_of(model)
-    chosen, room = [], COMPARED_PARAMETERS
+    chosen: list[nn.Parameter] = []
+    room = COMPARED_PARAMETERS
     for parameter in dict.fromkeys([*blocks[0].parameters(), *blocks[-1].parameters(), *model.parameters()]):
         if parameter.requires_grad and (size_of(parameter) <= room or not chosen):
             chosen.append(parameter)

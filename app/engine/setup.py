@@ -10,15 +10,17 @@ from deepspeed.runtime.config import DeepSpeedConfig
 
 from zerotune import ranks
 from zerotune.config.options import OptimizerOptions
+from zerotune.engine.fragments import unsharded_masters
 from zerotune.engine.optimizer import Scheduler, adamw
 from zerotune.errors import UserError
-from zerotune.models.loading import DTYPES
-from zerotune.objectives.causal import CausalObjective
+from zerotune.objectives.base import Objective
 from zerotune.schedules import Schedule
 
 
 def connect() -> None:
     ranks.connect()
+    if deepspeed.comm.is_initialized():
+        return
     # On a CPU DeepSpeed would spend half a minute compiling an all-reduce that only inference uses.
     deepspeed.ops.__compatible_ops__ = {"deepspeed_shm_comm": False}
     deepspeed.init_distributed(verbose=False)
@@ -32,35 +34,24 @@ def check_config(config: dict[str, Any], file: str | None) -> None:
         raise UserError(f"DeepSpeed refuses the settings of --ds_file {file}: {cause}") from None
 
 
-def start_engine(
-    objective: CausalObjective, config: dict[str, Any], options: OptimizerOptions, schedule: Schedule
-) -> Any:
+def start_engine(objective: Objective, config: dict[str, Any], options: OptimizerOptions, schedule: Schedule) -> Any:
     stage = config["zero_optimization"]["stage"]
-    dtype = DTYPES["bf16" if config["bf16"]["enabled"] else "fp16" if config["fp16"]["enabled"] else "fp32"]
-    for parameter in objective.parameters():  # PEFT makes adapters in fp32, and under ZeRO-3 nothing casts them.
-        if parameter.requires_grad and not hasattr(parameter, "ds_id"):
-            parameter.data = parameter.data.to(dtype)
-    optimizer = adamw(objective.model, options, needs_guard=stage == 0 and dtype == DTYPES["fp32"])
-    with contextlib.redirect_stdout(io.StringIO()):
-        engine, *_ = deepspeed.initialize(
-            model=objective,
-            optimizer=optimizer,
-            lr_scheduler=Scheduler(optimizer, schedule),
-            config=copy.deepcopy(config),
-        )
-    if hasattr(engine.optimizer, "fp32_groups"):
-        _undo_trial_step(engine.optimizer)
+    is_fp32 = not (config["bf16"]["enabled"] or config["fp16"]["enabled"])
+    optimizer = adamw(objective.model, options, needs_guard=stage == 0 and is_fp32)
+    engine = initialize(objective, config, optimizer=optimizer, lr_scheduler=Scheduler(optimizer, schedule))
+    # At stage 0 in 16 bits, DeepSpeed has stepped once on zero gradients. That moved Adam's clock and decayed weights.
+    for parameter, master in unsharded_masters(engine).items():
+        optimizer.state.pop(master, None)
+        master.data.copy_(parameter.data)
     if hasattr(engine.optimizer, "loss_scaler"):  # The loop stops a run that keeps overflowing, and says why.
         engine.optimizer.loss_scaler.raise_error_at_min_scale = False
-    if stage == 3:
-        for module, parameter in objective.borrowed_parameters():
-            deepspeed.zero.register_external_parameter(module, parameter)
     return engine
 
 
-def _undo_trial_step(wrapper: Any) -> None:
-    """At stage 0 in 16 bits, DeepSpeed steps once on zero gradients. That advances Adam's clock and decays weights."""
-    wrapper.optimizer.state.clear()
-    for group, masters in zip(wrapper.fp16_groups, wrapper.fp32_groups, strict=True):
-        for parameter, master in zip(group, masters, strict=True):
-            master.data.copy_(parameter.data)
+def initialize(objective: Objective, config: dict[str, Any], **training: Any) -> Any:
+    with contextlib.redirect_stdout(io.StringIO()):
+        engine, *_ = deepspeed.initialize(model=objective, config=copy.deepcopy(config), **training)
+    if config["zero_optimization"]["stage"] == 3:
+        for module, parameter in objective.borrowed_parameters():
+            deepspeed.zero.register_external_parameter(module, parameter)
+    return engine

@@ -5,12 +5,13 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from zerotune.data.packs import Tree
 from zerotune.models.flex import FlexPlan
-from zerotune.models.tiles import TilePlan
+from zerotune.models.prefix import Prefix
+from zerotune.models.tiles import AttentionSettings, TilePlan
 
 PACKED = "zerotune_packed"
 HARMLESS_ARGUMENTS = {"position_ids", "cache_position"}
@@ -26,8 +27,10 @@ class Window:
 class PackAttention:
     """Travels as a forward argument, so a recomputed layer sees its own pack. Plans are shared by the layers."""
 
-    def __init__(self, tree: Tree, use_flex: bool) -> None:
-        self.use_flex = use_flex
+    def __init__(self, tree: Tree, settings: AttentionSettings, prefix: Prefix | None = None) -> None:
+        self.settings, self.prefix = settings, prefix
+        if prefix:
+            tree = tree.under(prefix[0][0].shape[2])
         self.longest = int(tree.positions.max()) + 1
         self.flex_plan = functools.cache(functools.partial(FlexPlan, tree))
         self.tile_plan = functools.cache(functools.partial(TilePlan, tree))
@@ -38,7 +41,7 @@ def _window(local_size: int | None = None, **_: Any) -> Window:
 
 
 def _attend(
-    module: nn.Module,
+    module: Any,
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -59,11 +62,18 @@ def _attend(
     if window is not None and window >= pack_attention.longest:
         window = None
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
-    if pack_attention.use_flex and not dropout and s_aux is None:
-        return pack_attention.flex_plan(window, query.device).attend(query, key, value, scale, softcap), None
-    plan = pack_attention.tile_plan(window, query.device, query.dtype)
-    with torch.autocast(query.device.type, enabled=False):
-        return plan.attend(query, key, value, scale, softcap, s_aux, dropout), None
+    size, settings = query.shape[2], pack_attention.settings
+    if pack_attention.prefix:  # It stands in the tree as a trunk, whose queries are zero and are not asked for.
+        prefix_key, prefix_value = pack_attention.prefix[module.layer_idx]
+        key, value = torch.cat([prefix_key, key], dim=2), torch.cat([prefix_value, value], dim=2)
+        query = torch.nn.functional.pad(query, (0, 0, key.shape[2] - size, 0))
+    if settings.flex and not dropout and s_aux is None:
+        output = pack_attention.flex_plan(window, query.device).attend(query, key, value, scale, softcap)
+    else:
+        plan = pack_attention.tile_plan(window, query.device, query.dtype)
+        with torch.autocast(query.device.type, enabled=False):
+            output = plan.attend(query, key, value, scale, softcap, s_aux, dropout, settings)
+    return output[:, -size:] if pack_attention.prefix else output, None
 
 
 AttentionInterface.register(PACKED, _attend)

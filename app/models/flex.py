@@ -28,6 +28,7 @@ class FlexPlan:
         size = len(tree.positions)
         self.filler = max(2, -(-size // BLOCK)) * BLOCK - size
         positions = np.pad(tree.positions, (0, self.filler))
+        seen_from = np.concatenate([tree.seen_from, np.arange(size, size + self.filler)])
         seen_until = np.concatenate([tree.seen_until, np.arange(size, size + self.filler) + 1])
         # A key is in the window of queries below this position.
         horizon = positions + (window or len(positions))
@@ -36,11 +37,12 @@ class FlexPlan:
             return values.reshape(-1, BLOCK).min(axis=1), values.reshape(-1, BLOCK).max(axis=1)
 
         # Queries go down and keys across.
-        starts = np.arange(0, len(positions), BLOCK)
+        starts = np.arange(0, len(positions), BLOCK)[:, None]
         (least_until, most_until), (least_horizon, most_horizon) = by_block(seen_until), by_block(horizon)
         least_position, most_position = (bound[:, None] for bound in by_block(positions))
-        some = (starts <= starts[:, None]) & (starts[:, None] < most_until) & (least_position < most_horizon)
-        full = (starts < starts[:, None]) & (starts[:, None] + BLOCK <= least_until) & (most_position < least_horizon)
+        least_from, most_from = by_block(seen_from)
+        some = (least_from < starts + BLOCK) & (starts < most_until) & (least_position < most_horizon)
+        full = (most_from <= starts) & (starts + BLOCK <= least_until) & (most_position < least_horizon)
 
         def on_device(values: NDArray[Any]) -> Tensor:
             return torch.from_numpy(values.astype(np.int32)).to(device, non_blocking=True)
@@ -49,10 +51,10 @@ class FlexPlan:
             first = np.argsort(~blocks, axis=1, kind="stable")
             return on_device(blocks.sum(axis=1))[None, None], on_device(first)[None, None]
 
-        until_of, position_of, horizon_of = on_device(seen_until), on_device(positions), on_device(horizon)
+        from_of, until_of, position_of, horizon_of = map(on_device, (seen_from, seen_until, positions, horizon))
 
         def is_visible(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
-            return (key <= query) & (query < until_of[key]) & (position_of[query] < horizon_of[key])
+            return (from_of[key] <= query) & (query < until_of[key]) & (position_of[query] < horizon_of[key])
 
         self.block_mask = BlockMask.from_kv_blocks(*listed(some & ~full), *listed(full), BLOCK, is_visible)
 

@@ -60,7 +60,7 @@ class _LoraLinear(torch.autograd.Function):
         return outputs if bias is None else outputs.add_(bias)
 
     @staticmethod
-    def backward(ctx: Any, outer: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, outer: Tensor) -> tuple[Tensor | None, ...]:
         adapter_inputs, narrow, down, up, weight = ctx.saved_tensors
         flat = outer.reshape(-1, outer.shape[-1])
         narrow_gradient = (flat @ up).mul_(ctx.scale)

@@ -1,8 +1,9 @@
 """Cross-entropy straight from hidden states, in chunks: the tokens-by-vocabulary matrix never exists."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from peft.tuners import lora
@@ -60,10 +61,32 @@ def head_weights(head: Any) -> tuple[Tensor, Tensor | None]:
     raise NotImplementedError(f"the head is a {type(head).__module__}.{type(head).__name__}")
 
 
-def summed_loss(hidden: Tensor, head: nn.Module, transform: LogitTransform, targets: Tensor, weights: Tensor) -> Tensor:
-    weight, bias = head_weights(head)
+class Scored(NamedTuple):
+    total: Tensor  # the weighted sum of the losses; only this has a gradient
+    losses: Tensor
+    correct: Tensor  # whether each target is the likeliest token; all false while training
+
+
+# A weight per label, or a function from the labels' losses to their weights.
+Weights = Tensor | Callable[[Tensor], Tensor]
+
+
+def score_logits(logits: Tensor, targets: Tensor, weights: Weights) -> Scored:
+    losses = nn.functional.cross_entropy(logits.float(), targets, reduction="none")
+    weights = weights if isinstance(weights, Tensor) else weights(losses.detach())
+    return Scored(losses @ weights, losses.detach(), logits.argmax(-1) == targets)
+
+
+def score_hidden(hidden: Tensor, model: Any, transform: LogitTransform, targets: Tensor, weights: Weights) -> Scored:
+    weight, bias = head_weights(model.get_output_embeddings())
+    if (late_bias := getattr(model, "final_logits_bias", None)) is not None:  # BART and Marian
+        bias = late_bias[0].to(weight.dtype)
+    arguments = (hidden.to(weight.dtype), weight, bias, transform, targets)
     needs = [torch.is_grad_enabled() and part is not None and part.requires_grad for part in (hidden, weight, bias)]
-    return _ChunkedLoss.apply(hidden.to(weight.dtype), weight, bias, transform, targets, weights, needs)
+    if not isinstance(weights, Tensor) and any(needs[1:]):  # The head's own gradient cannot wait for the weights.
+        with torch.no_grad():
+            weights = weights(_ChunkedLoss.apply(*arguments, torch.ones_like(targets).float(), [False] * 3)[1])
+    return Scored(*_ChunkedLoss.apply(*arguments, weights, needs))
 
 
 class _ChunkedLoss(torch.autograd.Function):
@@ -77,9 +100,9 @@ class _ChunkedLoss(torch.autograd.Function):
         bias: Tensor | None,
         transform: LogitTransform,
         targets: Tensor,
-        weights: Tensor,
+        weights: Any,
         needs: list[bool],
-    ) -> Tensor:
+    ) -> tuple[Tensor, Tensor, Tensor]:
         on_cpu, vocabulary = hidden.device.type == "cpu", len(weight)
         rows = max(1, (CPU_LOGITS if on_cpu else GPU_LOGITS) // vocabulary)
         softmax_rows = max(1, CACHED_LOGITS // vocabulary) if on_cpu else rows
@@ -89,32 +112,41 @@ class _ChunkedLoss(torch.autograd.Function):
             hidden.new_zeros(shape, dtype=torch.float32) if need else None
             for shape, need in zip(shapes, needs, strict=True)
         ]
-        losses = []
+        parts, correct = [], torch.zeros_like(targets, dtype=torch.bool)
         for start in range(0, len(hidden), rows):
             chunk = slice(start, start + rows)
             logits = nn.functional.linear(hidden[chunk], weight, bias)
+            if not any(needs):
+                correct[chunk] = logits.argmax(-1) == targets[chunk]
             for part, part_targets in zip(logits.split(softmax_rows), targets[chunk].split(softmax_rows), strict=True):
-                losses.append(_swap_for_gradient(part, part_targets[:, None], transform))
-            counts = weights[chunk, None]
+                parts.append(_swap_for_gradient(part, part_targets[:, None], transform, any(needs)))
             if hidden_gradient is not None:
-                hidden_gradient[chunk] = (logits @ weight) * counts
+                hidden_gradient[chunk] = logits @ weight
             if weight_gradient is not None:
-                weight_gradient.add_(logits.T @ (hidden[chunk] * (counts / HEADROOM)).to(logits.dtype), alpha=HEADROOM)
+                weighted = (hidden[chunk] * (weights[chunk, None] / HEADROOM)).to(logits.dtype)
+                weight_gradient.add_(logits.T @ weighted, alpha=HEADROOM)
             if bias_gradient is not None:
-                bias_gradient += counts[:, 0] @ logits.float()
-        return torch.cat(losses) @ weights
+                bias_gradient += weights[chunk] @ logits.float()
+        losses = torch.cat(parts)
+        weights = weights if isinstance(weights, Tensor) else weights(losses)
+        if hidden_gradient is not None:
+            hidden_gradient *= weights[:, None]
+        ctx.mark_non_differentiable(losses, correct)
+        return losses @ weights, losses, correct
 
     @staticmethod
-    def backward(ctx: Any, outer: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, outer: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
         gradients, ctx.gradients = ctx.gradients, None
         return *(None if inner is None else inner.mul_(outer).to(ctx.dtype) for inner in gradients), *[None] * 4
 
 
-def _swap_for_gradient(logits: Tensor, targets: Tensor, transform: LogitTransform) -> Tensor:
-    """Returns each row's loss, and overwrites the row with that loss's gradient."""
+def _swap_for_gradient(logits: Tensor, targets: Tensor, transform: LogitTransform, swaps: bool) -> Tensor:
+    """Returns each row's loss. If it `swaps`, it overwrites the row with that loss's gradient."""
     transformed = transform(logits.float())
     log_probabilities = transformed.log_softmax(-1)
     losses = -log_probabilities.gather(1, targets)[:, 0]
+    if not swaps:
+        return losses
     gradient = log_probabilities.exp_().scatter_add_(1, targets, losses.new_full(targets.shape, -1))
     if transform.cap is not None:
         gradient *= 1 - (transformed / transform.cap).square()

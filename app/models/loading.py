@@ -1,6 +1,8 @@
 """Loads a model's weights: whole, or straight into ZeRO-3 shards."""
 
+import copy
 import ctypes
+import importlib.util
 import mmap
 import sys
 from collections.abc import Callable, Iterable
@@ -8,31 +10,49 @@ from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from transformers import AutoModelForCausalLM
+from transformers import BitsAndBytesConfig
 from transformers.integrations.deepspeed import HfDeepSpeedConfig, unset_hf_deepspeed_config
 
 from zerotune.errors import UserError
-from zerotune.models.source import ModelSource, reading
+from zerotune.models import chatglm
+from zerotune.models.files import reading, stored_weights
+from zerotune.models.source import ModelSource
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 MADV_PAGEOUT = 21
 
 
-def load_base(source: ModelSource, precision: str, zero3_config: dict[str, Any] | None = None) -> Any:
+def load_base(
+    source: ModelSource,
+    precision: str,
+    zero3_config: dict[str, Any] | None = None,
+    quantised_on: torch.device | None = None,
+) -> Any:
+    """With `quantised_on`, the linear layers arrive in 4 bits on that device. A new model draws on torch's seed."""
+    source.refuse_wrong_base()
+    settings = {
+        "config": copy.deepcopy(source.config),
+        "dtype": DTYPES[precision],
+        "trust_remote_code": source.trust_remote_code,
+    }
+    if quantised_on:
+        settings |= {"quantization_config": _four_bits(DTYPES[precision]), "device_map": {"": quantised_on}}
     with reading(source.base), ExitStack() as stack:
         if zero3_config:
             sharding = HfDeepSpeedConfig(zero3_config)  # transformers shards for as long as this lives.
             stack.callback(lambda _: unset_hf_deepspeed_config(), sharding)
-            if sys.platform == "linux":
-                stack.enter_context(_ForgetCopiedPages())
+        if source.is_new:
+            return source.auto_class.from_config(**settings)
+        if isinstance(source.config, chatglm.ChatGLMConfig):
+            _refuse_unknown_weights(source)
+        if zero3_config and sys.platform == "linux":
+            stack.enter_context(_ForgetCopiedPages())
         try:
-            model, report = AutoModelForCausalLM.from_pretrained(
+            model, report = source.auto_class.from_pretrained(
                 source.base,
-                config=source.config,
-                dtype=DTYPES[precision],
-                trust_remote_code=source.trust_remote_code,
+                **settings,
                 ignore_mismatched_sizes=True,  # so that they are reported by name
                 output_loading_info=True,
             )
@@ -45,14 +65,34 @@ def load_base(source: ModelSource, precision: str, zero3_config: dict[str, Any] 
     problems = {"lacks": report["missing_keys"], "has another shape for": [key[0] for key in report["mismatched_keys"]]}
     for problem, names in problems.items():
         if names:
+            remedy = "Check that its files are whole and belong together."
+            if all("pooler" in name or "seq_relationship" in name for name in names):
+                remedy = "They serve next-sentence prediction: pass --disable_nsp."
             raise UserError(
                 f"The checkpoint {source.base} {problem} {len(names)} of the weights that its config describes, "
-                f"such as {min(names)}. They would be random. Check that its files are whole and belong together."
+                f"such as {min(names)}. They would be random. {remedy}"
             )
     return model
 
 
-def gathered(parameters: Iterable[nn.Parameter], writing: bool = False) -> AbstractContextManager[Any]:
+def _refuse_unknown_weights(source: ModelSource) -> None:
+    """Other models' checkpoints often hold parts that a task leaves out. In ChatGLM's, all take part."""
+    expected = source.skeleton().state_dict()
+    for name, _ in stored_weights(source.base):
+        if name not in expected and not name.endswith("inv_freq"):
+            raise UserError(
+                f"The checkpoint {source.base} holds the weight {name}, which its config does not describe. "
+                "Check that its files belong together."
+            )
+
+
+def _four_bits(dtype: torch.dtype) -> Any:
+    if importlib.util.find_spec("bitsandbytes") is None:
+        raise UserError('4-bit weights need bitsandbytes. In the checkout, run: pip install ".[4bit]"')
+    return BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype)
+
+
+def gathered(parameters: Iterable[Tensor], writing: bool = False) -> AbstractContextManager[Any]:
     """Makes parameters whole for a while, if ZeRO-3 has sharded them. All ranks must call this together."""
     sharded = [parameter for parameter in parameters if hasattr(parameter, "ds_id")]
     if not sharded:

@@ -1,65 +1,85 @@
 """Finds what `--model_name_or_path` names, and reads everything about it but the weights."""
 
+import copy
+import functools
 import json
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
 import torch
 import transformers
-from safetensors import SafetensorError
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
-from transformers.utils import cached_file
+from transformers import AutoConfig, AutoTokenizer
 
-from zerotune.config.options import ModelOptions
+from zerotune.config.options import ModelOptions, RunOptions
 from zerotune.errors import UserError
 from zerotune.models import chatglm
+from zerotune.models.files import find_file, fingerprint, read_json, reading
+from zerotune.models.scratch import new_config, wordpiece_tokenizer
 
-# Beside saved weights: how prompts were rendered in training.
+# Beside saved weights: how they were trained, as far as using them needs to know.
 NOTES_FILE = "zerotune.json"
 NOTES_FORMAT = 1
-TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "tokenizer.model", "vocab.json")
-
-
-@contextmanager
-def reading(name: str) -> Iterator[None]:
-    """Turns the libraries' complaints about a model's files into one line."""
-    try:
-        yield
-    except (OSError, ValueError, KeyError, ImportError, SafetensorError) as error:
-        cause = str(error).strip().partition("\n")[0]
-        if "trust_remote_code" in str(error):
-            cause = "it comes with code of its own. If you trust that code, pass --trust_remote_code."
-        raise UserError(f"Cannot load --model_name_or_path {name}: {cause}") from None
+TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")
+ADAPTER_METHODS = {"LORA": "lora", "PREFIX_TUNING": "ptuning"}
 
 
 @dataclass(frozen=True)
 class ModelSource:
     base: str
-    adapter: str | None
-    trust_remote_code: bool
     config: Any
     tokenizer: Any | None
-    notes: dict[str, Any]
+    trust_remote_code: bool
+    adapter: str | None = None
+    adapter_method: str | None = None
+    notes: dict[str, Any] = field(default_factory=dict)
+    is_new: bool = False
+    wants_pair_head: bool = False
 
     @classmethod
     def find(cls, options: ModelOptions) -> "ModelSource":
         name, trust = _locate(options.model_name_or_path), options.trust_remote_code
         with reading(name):
-            adapter_config = _read_json(name, "adapter_config.json")
-            notes = _read_json(name, NOTES_FILE) if Path(name).is_dir() else {}
-            base = _locate(adapter_config["base_model_name_or_path"] or "") if adapter_config else name
-            if adapter_config and adapter_config["peft_type"] != "LORA":
-                raise UserError(f"{name} is a {adapter_config['peft_type']} adapter, and only LoRA adapters load.")
+            adapter = read_json(name, "adapter_config.json")
+            notes = read_json(name, NOTES_FILE) if Path(name).is_dir() else {}
             if notes.get("format", NOTES_FORMAT) > NOTES_FORMAT:
                 raise UserError(f"{name} was written by a newer zerotune. Upgrade to read it.")
+            if adapter and adapter["peft_type"] not in ADAPTER_METHODS:
+                raise UserError(f"{name} is a {adapter['peft_type']} adapter. Only LoRA and prefix tuning load.")
+            if options.base_model and not adapter:
+                raise UserError(f"--base_model is for an adapter, and {name} is a whole model. Leave it out.")
+            base = _locate_base(name, options.base_model or adapter["base_model_name_or_path"]) if adapter else name
             config = AutoConfig.from_pretrained(base, trust_remote_code=trust)
             tokenizer = _tokenizer(name, config, trust) or _tokenizer(base, config, trust)
         if getattr(config, "quantization_config", None):
             raise UserError(f"{base} is quantised. Name the model's 16-bit or 32-bit weights instead.")
-        return cls(base, name if adapter_config else None, trust, config, tokenizer, notes)
+        method = ADAPTER_METHODS[adapter["peft_type"]] if adapter else None
+        return cls(base, config, tokenizer, trust, name if adapter else None, method, notes)
+
+    @classmethod
+    def for_run(cls, options: RunOptions) -> "ModelSource":
+        source = cls._new(options) if options.scratch.from_scratch else cls.find(options.model)
+        return replace(source, wants_pair_head=not options.objectives.disable_nsp)
+
+    @classmethod
+    def _new(cls, options: RunOptions) -> "ModelSource":
+        name, trust, scratch = options.model.model_name_or_path, options.model.trust_remote_code, options.scratch
+        path = Path(name).expanduser().resolve()
+        name = str(path) if path.is_file() else _locate(name)
+        with reading(name):
+            stated = json.loads(path.read_bytes()) if path.is_file() else read_json(name, "config.json")
+            if scratch.vocab_file:
+                tokenizer = wordpiece_tokenizer(scratch.vocab_file)
+            else:
+                holder = scratch.tokenizer_name or (str(path.parent) if path.is_file() else name)
+                tokenizer = _tokenizer(str(Path(holder).expanduser()), None, trust)
+                if scratch.tokenizer_name and tokenizer is None:
+                    raise UserError(f"--tokenizer_name {holder} holds no tokenizer. Give a model's folder or hub name.")
+            return cls(name, new_config(name, stated, tokenizer, options.data.max_len), tokenizer, trust, is_new=True)
+
+    @property
+    def name(self) -> str:
+        return self.adapter or self.base
 
     @property
     def kind(self) -> Literal["causal", "seq2seq", "masked"]:
@@ -69,19 +89,42 @@ class ModelSource:
         return "masked" if has_masked_head and not getattr(self.config, "is_decoder", False) else "causal"
 
     @property
+    def has_pair_head(self) -> bool:
+        is_bert = type(self.config) in transformers.MODEL_FOR_NEXT_SENTENCE_PREDICTION_MAPPING
+        return self.wants_pair_head and is_bert and self.kind == "masked"
+
+    @property
+    def auto_class(self) -> Any:
+        head = {"causal": "CausalLM", "seq2seq": "Seq2SeqLM", "masked": "MaskedLM"}[self.kind]
+        return getattr(transformers, f"AutoModelFor{'PreTraining' if self.has_pair_head else head}")
+
+    @property
     def vocab_size(self) -> int:
-        return self.config.get_text_config().vocab_size
+        return self.config.get_text_config(encoder=self.config.is_encoder_decoder or None).vocab_size
+
+    @functools.cached_property
+    def base_fingerprint(self) -> str:
+        if self.is_new:
+            return json.dumps(self.config.to_diff_dict() | {"transformers_version": None}, sort_keys=True)
+        return fingerprint(self.base)
+
+    def refuse_wrong_base(self) -> None:
+        if self.adapter and self.notes.get("base_fingerprint", self.base_fingerprint) != self.base_fingerprint:
+            raise UserError(
+                f"{self.base} is not the base that the adapter {self.adapter} was trained on: its weights differ. "
+                "Name the right one with --base_model."
+            )
 
     def skeleton(self) -> Any:
         """The model with shapes but no weights."""
         with reading(self.base), torch.device("meta"):
-            return AutoModelForCausalLM.from_config(self.config, trust_remote_code=self.trust_remote_code)
+            return self.auto_class.from_config(copy.deepcopy(self.config), trust_remote_code=self.trust_remote_code)
 
 
 def _tokenizer(name: str, config: Any, trust: bool) -> Any | None:
     if isinstance(config, chatglm.ChatGLMConfig):
         return chatglm.load_tokenizer(name)
-    if any(_file(name, file) for file in TOKENIZER_FILES):
+    if any(find_file(name, file) for file in TOKENIZER_FILES):
         return AutoTokenizer.from_pretrained(name, trust_remote_code=trust)
     return None
 
@@ -99,12 +142,8 @@ def _locate(name: str) -> str:
     return name
 
 
-def _file(name: str, file: str) -> str | None:
-    return cached_file(
-        name, file, _raise_exceptions_for_missing_entries=False, _raise_exceptions_for_connection_errors=False
-    )
-
-
-def _read_json(name: str, file: str) -> dict[str, Any]:
-    path = _file(name, file)
-    return json.loads(Path(path).read_bytes()) if path else {}
+def _locate_base(adapter: str, name: str | None) -> str:
+    try:
+        return _locate(name or "/")
+    except UserError:
+        raise UserError(f"The base of the adapter {adapter} is not at {name}. Name it with --base_model.") from None

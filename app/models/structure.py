@@ -14,9 +14,28 @@ def count_parameters(module: nn.Module, trainable_only: bool = False) -> int:
     return sum(size_of(parameter) for parameter in module.parameters() if parameter.requires_grad or not trainable_only)
 
 
-def blocks_of(model: nn.Module) -> nn.ModuleList:
-    """The repeated layers: the list that holds the most weights."""
-    return max((module for module in model.modules() if isinstance(module, nn.ModuleList)), key=count_parameters)
+def blocks_of(model: Any) -> list[nn.Module]:
+    """The repeated layers: the list that holds the most weights; the encoder's, then the decoder's."""
+    stacks = [model.get_encoder(), model.get_decoder()] if model.config.is_encoder_decoder else [model]
+    lists = ([module for module in stack.modules() if isinstance(module, nn.ModuleList)] for stack in stacks)
+    return [block for candidates in lists for block in max(candidates, key=count_parameters)]
+
+
+def name_of(model: nn.Module, wanted: nn.Module) -> str:
+    return next(name for name, module in model.named_modules() if module is wanted)
+
+
+def attention_modules(module: nn.Module) -> list[nn.Module]:
+    """The outermost ones."""
+    if "attention" in type(module).__name__.lower():
+        return [module]
+    return [found for child in module.children() for found in attention_modules(child)]
+
+
+def first_position(config: Any) -> int:
+    """RoBERTa and its kin count positions from after the padding token's id."""
+    is_kin = "roberta" in config.model_type or config.model_type in ("camembert", "mpnet", "longformer")
+    return config.pad_token_id + 1 if is_kin else 0
 
 
 def depths(model: Any) -> dict[nn.Parameter, int]:
@@ -37,7 +56,7 @@ def depths(model: Any) -> dict[nn.Parameter, int]:
 def context_length(config: Any) -> int | None:
     text = config.get_text_config()
     lengths = (getattr(text, name, None) for name in ("max_position_embeddings", "max_seq_len"))
-    return next((length for length in lengths if length and length > 0), None)
+    return next((length - first_position(text) for length in lengths if length and length > 0), None)
 
 
 def balances_experts(config: Any) -> bool:

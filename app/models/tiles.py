@@ -1,6 +1,7 @@
 """Tree attention on any device: runs of queries meet only the keys that one of them can see."""
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,6 +15,13 @@ from zerotune.data.packs import Indices, Tree
 CPU_QUERIES, GPU_QUERIES = 128, 1024
 # Query-key pairs per head whose probabilities may be kept for the backward pass. More are recomputed.
 KEPT_PAIRS = 1 << 20
+
+
+@dataclass(frozen=True)
+class AttentionSettings:
+    flex: bool = False
+    softmax_fp32: bool = True
+    keeps_scores: bool = True  # for the backward pass, where they are few
 
 
 @dataclass(frozen=True)
@@ -45,15 +53,17 @@ class TilePlan:
         softcap: float | None,
         sinks: Tensor | None,
         dropout: float,
+        settings: AttentionSettings,
     ) -> Tensor:
         # [key heads, tokens, queries per key head, channels]: heads that share keys share one product.
         grouped = query[0].unflatten(0, (key.shape[1], -1)).transpose(1, 2)
         grouped = grouped.contiguous() * scale
         band_queries = grouped.split([sum(tile.queries for tile in band) for band in self.bands], dim=1)
+        softmax = _softmax if settings.softmax_fp32 else _softmax_in_own_type
         outputs = []
         for band, keys, queries in zip(self.bands, self.keys, band_queries, strict=True):
-            attend = functools.partial(_attend_band, band, keys, softcap, dropout)
-            if len(self.bands) > 1:
+            attend = functools.partial(_attend_band, band, keys, softcap, dropout, softmax)
+            if len(self.bands) > 1 or not settings.keeps_scores:
                 attend = functools.partial(checkpoint, attend, use_reentrant=False)
             outputs += attend(queries, key[0], value[0], sinks)
         return torch.cat(outputs).flatten(1, 2)[None]
@@ -64,6 +74,7 @@ def _attend_band(
     keys: Tensor,
     softcap: float | None,
     dropout: float,
+    softmax: Callable[[Tensor], Tensor],
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -82,14 +93,23 @@ def _attend_band(
         # Adding a constant changes no gradient, so autograd need not see it.
         scores.detach().view(heads, tile.queries, group, -1)[..., -tile.mask.shape[-1] :].add_(tile.mask)
         if sinks is None:
-            weights = scores.softmax(-1)
+            weights = softmax(scores)
         else:
             sink = sinks.view(heads, 1, group, 1).expand(-1, tile.queries, -1, -1).flatten(1, 2)
-            weights = torch.cat([scores, sink.to(scores.dtype)], dim=-1).softmax(-1)[..., :-1]
+            weights = softmax(torch.cat([scores, sink.to(scores.dtype)], dim=-1))[..., :-1]
         if dropout:
             weights = functional.dropout(weights, dropout)
         outputs.append(torch.bmm(weights, v).view(heads, tile.queries, group, -1).transpose(0, 1))
     return outputs
+
+
+def _softmax(scores: Tensor) -> Tensor:
+    return scores.softmax(-1)  # torch's kernel works in fp32, and rounds only its result.
+
+
+def _softmax_in_own_type(scores: Tensor) -> Tensor:
+    powers = (scores - scores.detach().amax(-1, keepdim=True)).exp()
+    return powers / powers.sum(-1, keepdim=True)
 
 
 def _query_runs(tree: Tree, most: int) -> list[tuple[int, int]]:
@@ -107,9 +127,9 @@ def _query_runs(tree: Tree, most: int) -> list[tuple[int, int]]:
 
 
 def _tile(tree: Tree, start: int, stop: int, window: int | None, device: torch.device, dtype: torch.dtype) -> Tile:
-    keys = np.flatnonzero(tree.seen_until[:stop] > start)
+    keys = np.flatnonzero((tree.seen_from < stop) & (tree.seen_until > start))
     queries = np.arange(start, stop)[:, None]
-    visible = (keys <= queries) & (queries < tree.seen_until[keys])
+    visible = (tree.seen_from[keys] <= queries) & (queries < tree.seen_until[keys])
     if window is not None:
         visible &= tree.positions[queries] - tree.positions[keys] < window
         is_seen = visible.any(axis=0)

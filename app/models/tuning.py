@@ -6,90 +6,87 @@ from typing import Any
 
 import peft
 import torch
-from torch import nn
 
 from zerotune.config.options import TuningOptions
 from zerotune.config.values import Values, comma_list
-from zerotune.errors import UserError, suggestion
-from zerotune.models.loading import gathered
-from zerotune.models.source import ModelSource, reading
-from zerotune.models.structure import blocks_of
+from zerotune.errors import UserError
+from zerotune.models.files import reading
+from zerotune.models.lora import add_lora, load_lora
+from zerotune.models.prefix import SAVED_NAME, PrefixEncoder
+from zerotune.models.source import ModelSource
+from zerotune.models.structure import blocks_of, name_of
 
 DEFAULT_TRAINED_BLOCKS = 2
 
 
 def settle_tuning(source: ModelSource, options: TuningOptions, given: Values) -> TuningOptions:
     """An adapter that training continues from has its shape already."""
-    if not source.adapter or options.train_type != "lora":
+    if options.train_type == "ptuning" and source.kind != "causal":
+        raise UserError(f"ptuning needs a causal model, and {source.base} is not one. Use --train_type lora.")
+    if not source.adapter:
+        return options
+    if options.train_type != source.adapter_method:
+        if "ptuning" in (options.train_type, source.adapter_method):
+            raise UserError(
+                f"{source.adapter} is a {source.adapter_method} adapter, from which --train_type "
+                f"{options.train_type} cannot go on. Use --train_type {source.adapter_method}."
+            )
         return options
     with reading(source.adapter):
         config = peft.PeftConfig.from_pretrained(source.adapter)
-    targets = config.target_modules
-    own = {
-        "lora_dim": config.r,
-        "lora_alpha": float(config.lora_alpha),
-        "lora_module_name": targets if isinstance(targets, str) else ",".join(sorted(targets)),
-    }
+    if options.train_type == "ptuning":
+        own: Values = {"pre_seq_len": config.num_virtual_tokens, "prefix_projection": False}
+    else:
+        targets = config.target_modules
+        own = {
+            "lora_dim": config.r,
+            "lora_alpha": float(config.lora_alpha),
+            "lora_module_name": targets if isinstance(targets, str) else ",".join(sorted(targets)),
+        }
+        options = replace(
+            options,
+            lora_dropout=given.get("lora_dropout", config.lora_dropout),
+            load_in_4bit=given.get("load_in_4bit", source.notes.get("load_in_4bit", False)),
+        )
     for name in sorted(own.keys() & given.keys()):
         if set(comma_list(str(own[name]))) != set(comma_list(str(given[name]))):
             raise UserError(f"The adapter {source.adapter} has {name} {own[name]}, not {given[name]}. Drop --{name}.")
-    return replace(options, **own, lora_dropout=given.get("lora_dropout", config.lora_dropout))
+    return replace(options, **own)
 
 
-def tune(model: Any, source: ModelSource, options: TuningOptions, seed: int, special_ids: Sequence[int] = ()) -> Any:
+def as_saved(source: ModelSource) -> TuningOptions:
+    """The options under which `tune` adds the source's adapter, if any, and nothing else."""
+    return settle_tuning(source, TuningOptions(train_type=source.adapter_method or "all"), {})  # type: ignore[arg-type]
+
+
+def tune(model: Any, source: ModelSource, options: TuningOptions, special_ids: Sequence[int] = ()) -> Any:
     """Works on a skeleton too, where it finds every mistake. `special_ids` are special tokens in the data."""
-    torch.manual_seed(seed)
+    if options.train_type == "lora" and source.adapter:
+        return load_lora(model, source, options.lora_dropout)
     if options.train_type == "lora":
-        return (
-            load_adapter(model, source, options.lora_dropout)
-            if source.adapter
-            else _add_lora(model, options, special_ids)
-        )
+        return add_lora(model, source, options, special_ids)
+    if options.train_type == "ptuning":
+        return _add_prefix(model, source, options)
     if source.adapter:
         if any(hasattr(parameter, "ds_id") for parameter in model.parameters()):
-            raise UserError(
-                f"ZeRO-3 cannot merge the adapter {source.adapter} into its base. Use a lower --zero_stage."
-            )
-        trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
-        model = load_adapter(model, source).merge_and_unload()
-        for parameter in trainable:
-            parameter.requires_grad_(True)
+            raise UserError(f"ZeRO-3 cannot merge the adapter {source.adapter}. Run zerotune export on it first.")
+        model = merged(model, source).requires_grad_(True)
     if options.train_type == "freeze":
         _freeze(model, comma_list(options.freeze_module_name))
     return model
 
 
-def load_adapter(model: Any, source: ModelSource, dropout: float = 0.0) -> Any:
-    assert source.adapter
-    with reading(source.adapter):
-        config = peft.PeftConfig.from_pretrained(source.adapter)
-        config.lora_dropout, config.inference_mode, config.init_lora_weights = (
-            dropout,
-            False,
-            _plain_init(source, config),
-        )
-        with gathered(_embedding_parameters(model) if config.trainable_token_indices else ()):
-            adapted = peft.get_peft_model(model, config)
-        if next(model.parameters()).is_meta:
-            return adapted
-        saved = peft.load_peft_weights(source.adapter, device="cpu")
-    try:
-        with gathered([parameter for parameter in adapted.parameters() if parameter.requires_grad], writing=True):
-            report = peft.set_peft_model_state_dict(adapted, saved)
-        misfits = report.unexpected_keys + [key for key in report.missing_keys if "lora_" in key]
-    except RuntimeError as error:
-        misfits = [line.strip() for line in str(error).splitlines()[1:]]
-    if misfits:
-        raise UserError(f"The adapter {source.adapter} does not fit the model {source.base}: {misfits[0]}")
-    return adapted
-
-
-def _plain_init(source: ModelSource, config: Any) -> bool:
-    if str(config.init_lora_weights).lower().startswith(("pissa", "olora", "corda", "loftq")):
-        raise UserError(
-            f"The adapter {source.adapter} changes its base ({config.init_lora_weights}). Convert it to plain LoRA."
-        )
-    return True
+def merged(model: Any, source: ModelSource) -> Any:
+    """The model with the source's LoRA added into its weights."""
+    adapted = load_lora(model, source)
+    head, embeddings = model.get_output_embeddings(), model.get_input_embeddings()
+    if head.weight is embeddings.weight and any(
+        isinstance(end, peft.tuners.lora.LoraLayer) for end in (head, embeddings)
+    ):
+        # An update of one must not reach the other.
+        getattr(head, "base_layer", head).weight = torch.nn.Parameter(head.weight.clone())
+        model.config.tie_word_embeddings = False
+    return adapted.merge_and_unload()
 
 
 def transformers_model(model: Any) -> Any:
@@ -97,87 +94,25 @@ def transformers_model(model: Any) -> Any:
     return model.get_base_model() if isinstance(model, peft.PeftModel) else model
 
 
-def _add_lora(model: Any, options: TuningOptions, special_ids: Sequence[int]) -> Any:
-    names = comma_list(options.lora_module_name)
-    is_default = names in ([], ["all"], ["all-linear"])
-    with gathered(_embedding_parameters(model) if special_ids else ()):
-        config = peft.LoraConfig(
-            task_type="CAUSAL_LM",
-            r=options.lora_dim,
-            lora_alpha=int(options.lora_alpha) if options.lora_alpha.is_integer() else options.lora_alpha,
-            lora_dropout=options.lora_dropout,
-            target_modules=_linear_names(model) if is_default else _checked(model, names),
-            trainable_token_indices=_untrained_tokens(model, special_ids),
-        )
-        try:
-            return peft.get_peft_model(model, config)
-        except ValueError as error:
-            raise UserError(f"LoRA cannot adapt {', '.join(sorted(config.target_modules))}: {error}") from None
-
-
-def _adaptable(model: Any, kinds: tuple[str, ...]) -> list[str]:
-    return [
-        name for name, module in model.named_modules() if any(cls.__name__ in kinds for cls in type(module).__mro__)
-    ]
-
-
-def _linear_names(model: Any) -> list[str]:
-    """The linear layers of the blocks, by last name where that picks nothing else."""
-    blocks = _name_of(model, blocks_of(model))
-    chosen = {name for name in _adaptable(model, ("Linear", "Conv1D")) if name.startswith(f"{blocks}.")}
-    if "mamba" in model.config.model_type or model.config.model_type in ("falcon_h1", "nemotron_h"):
-        chosen = {name for name in chosen if not name.endswith(".out_proj")}  # Their kernels read it directly.
-    taken = {name.rpartition(".")[2] for name, _ in model.named_modules() if name not in chosen}
-    return sorted({name if name.rpartition(".")[2] in taken else name.rpartition(".")[2] for name in chosen})
-
-
-def _checked(model: Any, names: list[str]) -> list[str]:
-    adaptable = _adaptable(model, ("Linear", "Conv1D", "Embedding"))
-    known = list(dict.fromkeys(name.rpartition(".")[2] for name in adaptable))
-    for name in names:
-        if not any(f".{module}".endswith(f".{name}") for module in adaptable):
-            raise UserError(
-                f"--lora_module_name {name} matches no linear layer.{suggestion(name, known)} "
-                f"This model has {', '.join(known)}."
-            )
-    return names
-
-
-def _name_of(model: nn.Module, wanted: nn.Module) -> str:
-    return next(name for name, module in model.named_modules() if module is wanted)
-
-
-def _embedding_parameters(model: Any) -> list[nn.Parameter]:
-    return list(dict.fromkeys([model.get_input_embeddings().weight, model.get_output_embeddings().weight]))
-
-
-@torch.no_grad()
-def _untrained_tokens(model: Any, special_ids: Sequence[int]) -> dict[str, list[int]] | None:
-    """Special tokens that pre-training never saw, whose rows in the head are near zero or all alike.
-
-    No adapter below the head can make such a token the likeliest, so their rows train too.
-    """
-    if not special_ids:
-        return None
-    head = model.get_output_embeddings().weight
-    norms = torch.cat([rows.float().norm(dim=1) for rows in head.split(4096)])
-    own = head[list(special_ids)].float()
-    distances = torch.cat([torch.cdist(rows.float(), own) for rows in head.split(4096)])
-    nearest_other = distances.topk(2, dim=0, largest=False).values[1]
-    is_untrained = torch.minimum(own.norm(dim=1), nearest_other) < 0.05 * norms.median()
-    untrained = [token for token, flag in zip(special_ids, is_untrained.tolist(), strict=True) if flag]
-    holders = [model.get_input_embeddings(), model.get_output_embeddings()][: len(_embedding_parameters(model))]
-    return {_name_of(model, holder): untrained for holder in holders} if untrained else None
+def _add_prefix(model: Any, source: ModelSource, options: TuningOptions) -> Any:
+    encoder = PrefixEncoder(model.config, options.pre_seq_len, options.prefix_projection)
+    if source.adapter:
+        with reading(source.adapter):
+            saved = peft.load_peft_weights(source.adapter, device="cpu")[SAVED_NAME]
+        if saved.shape != encoder.embedding.shape:
+            raise UserError(f"The prefix in {source.adapter} does not fit the layers of {source.base}.")
+        encoder.embedding.data.copy_(saved)
+    model.requires_grad_(False).prefix_encoder = encoder.to(model.dtype)
+    return model
 
 
 def _freeze(model: Any, parts: list[str]) -> None:
     parameters = list(model.named_parameters(remove_duplicate=False))
-    blocks = blocks_of(model)
-    prefix = _name_of(model, blocks)
-    parts = parts or [f"{prefix}.{index}." for index in range(len(blocks))[-DEFAULT_TRAINED_BLOCKS:]]
+    top = blocks_of(model)[-DEFAULT_TRAINED_BLOCKS:]
+    parts = parts or [f"{name_of(model, block)}." for block in top]
     for part in parts:
         if not any(part in name for name, _ in parameters):
-            example = f"{prefix}.{len(blocks) - 1}.{next(blocks[-1].named_parameters())[0]}"
+            example = f"{name_of(model, top[-1])}.{next(top[-1].named_parameters())[0]}"
             raise UserError(f"--freeze_module_name {part} is part of no parameter's name. Names look like {example}.")
     trained = {parameter for name, parameter in parameters if any(part in name for part in parts)}
     for _, parameter in parameters:

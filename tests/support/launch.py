@@ -81,6 +81,14 @@ class Job:
             self.processes.append(FORK_SERVER.Process(target=_be_rank, args=arguments))
             self.processes[-1].start()
 
+    def wait_for_step(self, output_dir, step):
+        deadline = time.monotonic() + TIMEOUT
+        path = output_dir / "metrics.jsonl"
+        while not (path.exists() and path.read_text().count("\n") >= step):
+            assert time.monotonic() < deadline and self.processes[0].is_alive(), self.wait().err
+            time.sleep(0.002)
+        return self
+
     def wait(self):
         deadline = time.monotonic() + TIMEOUT
         for process in self.processes:
@@ -121,3 +129,24 @@ def read_rows(text):
 
 def metrics(output_dir):
     return read_rows((output_dir / "metrics.jsonl").read_text())
+
+
+def status(output_dir):
+    return json.loads((output_dir / "status.json").read_text())
+
+
+def board(output_dir):
+    """What TensorBoard's own reader finds: for each tag, its steps and values."""
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    events = EventAccumulator(str(output_dir / "tensorboard"), purge_orphaned_data=False).Reload()
+    scalars = {tag: [(event.step, event.value) for event in events.Scalars(tag)] for tag in events.Tags()["scalars"]}
+    texts = {tag: events.Tensors(tag)[-1].tensor_proto.string_val[0].decode() for tag in events.Tags()["tensors"]}
+    return scalars | texts
+
+
+def allow_fp16():
+    """Most CPUs have no fp16 units, so DeepSpeed refuses. torch computes in fp16 all the same."""
+    from deepspeed.accelerator import get_accelerator
+
+    get_accelerator().is_fp16_supported = lambda: True

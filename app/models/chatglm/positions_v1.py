@@ -16,7 +16,7 @@ def two_positions(input_ids: Tensor, position_ids: Tensor, sop_token_id: int) ->
     A prompt counts positions, in block position 0. From <sop> on, the position stays at that of [gMASK], which ends
     the prompt, and the block position counts from 1.
 
-    Rows may lie one after another. Index 0 starts a prompt; a row that starts later shares the prompt before it.
+    Rows may lie one after another. The lowest index starts a prompt; a row that starts later shares the one before.
     """
     position_ids = position_ids.expand_as(input_ids)
     places = torch.arange(input_ids.shape[1], device=input_ids.device)
@@ -26,7 +26,7 @@ def two_positions(input_ids: Tensor, position_ids: Tensor, sop_token_id: int) ->
 
     is_sop = input_ids == sop_token_id
     sops = is_sop.cumsum(dim=1)
-    sops_in_row = sops - (sops - is_sop.long()).gather(1, latest(position_ids == 0))
+    sops_in_row = sops - (sops - is_sop.long()).gather(1, latest(position_ids == position_ids.amin(1, keepdim=True)))
     # Only the first <sop> ends the prompt: the model may well generate another.
     gmask_position = position_ids.gather(1, latest(is_sop & (sops_in_row == 1))) - 1
     position = torch.where(sops_in_row > 0, gmask_position, position_ids)

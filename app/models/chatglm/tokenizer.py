@@ -10,11 +10,11 @@ from tokenizers import AddedToken, Tokenizer, processors
 from transformers import PreTrainedTokenizerFast
 
 from zerotune.errors import UserError
-from zerotune.models.chatglm.files import read_file, read_json
 from zerotune.models.chatglm.versions import VERSION_KEY, Version, version
 from zerotune.models.chatglm.vocabulary_sentencepiece import from_sentencepiece
 from zerotune.models.chatglm.vocabulary_tiktoken import from_tiktoken
 from zerotune.models.chatglm.vocabulary_v1 import CONTROL_TOKENS, from_ice_text
+from zerotune.models.files import read_file, read_json
 
 # Versions 2 and 3 call the last two "sop" and "eop". Those can be ordinary pieces too, and a name has only one id.
 _MARKS = ["[MASK]", "[gMASK]", "[sMASK]", "<sop>", "<eop>"]

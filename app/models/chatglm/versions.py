@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, Literal, get_args
 
 from zerotune.errors import UserError
-from zerotune.models.chatglm.files import read_file, read_json
+from zerotune.models.files import read_file, read_json
 
 Version = Literal["glm", "glm2", "glm3", "glm4"]
 

@@ -1,0 +1,81 @@
+"""From a planned job to a model with weights, on its checked route."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from zerotune import ranks
+from zerotune.commands.planning import Job
+from zerotune.data.balance import Packer
+from zerotune.data.packs import Layout
+from zerotune.engine.feed import Feed
+from zerotune.engine.hardware import keep_freed_memory
+from zerotune.engine.memory import Setting
+from zerotune.engine.selfcheck import choose_route
+from zerotune.errors import UserError
+from zerotune.models.loading import DTYPES, load_base
+from zerotune.models.recompute import recompute_top_blocks
+from zerotune.models.structure import most_pack_tokens
+from zerotune.models.tuning import transformers_model, tune
+from zerotune.objectives.base import PROBE_TOKENS, Objective
+from zerotune.objectives.choice import objective_for
+
+
+@dataclass(frozen=True)
+class Routed:
+    feed: Feed
+    setting: Setting
+    refusals: list[str]
+
+
+def load(job: Job) -> tuple[Any, Objective]:
+    """The model, in PEFT's wrapper if it has one, and its objective."""
+    options, template = job.options, job.data.template
+    torch.manual_seed(options.batch.seed)
+    model = load_base(
+        job.source,
+        options.engine.precision,
+        job.ds_config if options.engine.zero_stage == 3 else None,
+        job.memory.hardware.device if options.tuning.load_in_4bit else None,
+    )
+    ranks.check_in()
+    special_ids = []
+    if template and job.data.steps and job.source.kind == "causal":
+        seen = np.concatenate([source.seen_ids for source in job.data.steps.sources])
+        special_ids = np.intersect1d([*template.tokenizer.added_tokens_decoder, *template.stop_ids], seen).tolist()
+    torch.manual_seed(options.batch.seed)
+    model = tune(model, job.source, options.tuning, special_ids)
+    for parameter in model.parameters():  # PEFT makes adapters in fp32, and under ZeRO-3 nothing casts them.
+        if parameter.requires_grad and not hasattr(parameter, "ds_id"):
+            parameter.data = parameter.data.to(DTYPES[options.engine.precision])
+    ranks.check_in()
+    return model, objective_for(transformers_model(model), job.source.tokenizer, options)
+
+
+def route(job: Job, objective: Objective, engine: Any | None) -> Routed:
+    """Runs the self-check, and fits packs and recomputation to its verdict."""
+    options, stage = job.options, job.options.engine.zero_stage or 0
+    prefix = options.tuning.pre_seq_len if options.tuning.train_type == "ptuning" else 0
+    sample = job.datasets[0][0][0].input_ids[-PROBE_TOKENS:]
+    release = engine.optimizer.empty_partition_cache if engine and stage == 3 else lambda: None
+    refusals = choose_route(objective, sample, prefix + max(dataset.longest for dataset in job.datasets), release)
+    layout = objective.route.layout
+    if prefix and layout is not Layout.TREE:
+        raise UserError(
+            f"ptuning needs the fast path, and this model is off it ({refusals[-1]}). Use --train_type lora."
+        )
+    if options.data.objective == "dpo" and layout is Layout.SINGLE:
+        raise UserError(f"Preference tuning needs two rows in one pass, which this model cannot take ({refusals[-1]}).")
+
+    setting = replace(job.memory, keeps_logits=not objective.route.chunked_head).choose()
+    setting = replace(setting, pack_tokens=min(setting.pack_tokens, most_pack_tokens(job.source.config) or 2**31))
+    granularity = options.engine.recompute_granularity
+    if granularity == "core_attn" and layout is Layout.TREE:
+        objective.keeps_scores = not setting.recomputed
+    else:  # Off the fast path, the scores cannot be had apart from their module.
+        recompute_top_blocks(objective.model, setting.recomputed, only_attention=granularity != "full")
+    keep_freed_memory()
+    packer = Packer(layout, objective.reading, setting.pack_tokens, job.memory.shape.costs, ranks.count(), stage >= 2)
+    return Routed(Feed(objective, packer), setting, refusals)

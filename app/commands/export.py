@@ -1,0 +1,93 @@
+"""`zerotune export`: a standalone model, with its adapter merged."""
+
+import shutil
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+
+from zerotune import ranks
+from zerotune.commands.preparation import prompt_settings
+from zerotune.config.options import ExportOptions, ModelOptions
+from zerotune.config.values import Values, build
+from zerotune.engine import durable
+from zerotune.errors import ReportedError, UserError
+from zerotune.models import chatglm
+from zerotune.models.files import read_file, read_json, stored_weights
+from zerotune.models.loading import DTYPES, load_base
+from zerotune.models.source import NOTES_FILE, ModelSource
+from zerotune.models.tuning import merged
+from zerotune.models.writing import companion_files, saved_tensors, write_model
+
+CHATGLM_CODE = ("configuration_chatglm.py", "modeling_chatglm.py", "tokenization_chatglm.py", "quantization.py")
+
+
+def run(given: Values) -> None:
+    options = build(ExportOptions, given)
+    folder, source = options.output_dir, ModelSource.find(build(ModelOptions, given))
+    is_chatglm = isinstance(source.config, chatglm.ChatGLMConfig)
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise UserError(f"--output_dir {folder} already holds other work. Choose a new or empty folder.")
+    if source.adapter_method == "ptuning":
+        raise UserError(
+            f"{source.name} is a prefix, which no weights can take in. Load it with PEFT or zerotune generate."
+        )
+    if options.layout == "original" and not is_chatglm:
+        raise UserError(f"--layout original is for ChatGLM, and {source.base} has only one layout. Leave it out.")
+
+    model = _merged_model(source, options.save_dtype or ("fp16" if source.config.dtype == torch.float16 else "bf16"))
+    tokenizer, originals = source.tokenizer, {}
+    if options.layout == "original":
+        originals = _published_files(source)
+    elif isinstance(model, chatglm.ChatGLM2ForCausalLM):
+        model, tokenizer = chatglm.to_native(model, tokenizer), tokenizer and chatglm.with_chat_template(tokenizer)
+    elif is_chatglm:
+        vars(model.config).pop("auto_map", None)
+    template, _ = prompt_settings(source, "auto", None)
+    notes = {name: source.notes[name] for name in source.notes.keys() & {"mode", "system_prompt", "started_from"}}
+    if tokenizer is not source.tokenizer:
+        notes.pop("mode", None)  # Its chat template now says the same.
+    companions = companion_files(model, tokenizer, template.stop_ids if template else [], notes) | originals
+
+    aside = durable.aside_of(folder)
+    try:
+        aside.mkdir(parents=True)
+        write_model(model, {name: tensor.detach() for name, tensor in saved_tensors(model).items()}, companions, aside)
+        durable.publish(aside, folder)
+    except (OSError, SafetensorError) as error:
+        raise ReportedError(f"Cannot write {folder}: {error}. Make room, or choose another --output_dir.") from None
+    finally:
+        shutil.rmtree(aside, ignore_errors=True)
+    ranks.say(f"Saved {folder}")
+
+
+@torch.no_grad()
+def _merged_model(source: ModelSource, dtype: str) -> Any:
+    source = replace(source, wants_pair_head=any("seq_relationship" in name for name, _ in stored_weights(source.base)))
+    if source.notes.get("load_in_4bit"):  # The adapter has learnt to suit the rounded weights.
+        model = load_base(source, dtype, quantised_on=torch.device("cpu")).dequantize(dtype=DTYPES[dtype])
+    else:
+        model = load_base(source, dtype)
+    model = merged(model, source) if source.adapter else model
+    for name, weight in model.named_parameters():
+        weight.data = weight.data.to(DTYPES[dtype])
+        if not all(bound.isfinite() for bound in weight.aminmax()):
+            remedy = "It overflows fp16: use --save_dtype bf16." if dtype == "fp16" else "The model is damaged."
+            raise UserError(f"The weight {name} is not finite in {dtype}. {remedy}")
+    return model
+
+
+def _published_files(source: ModelSource) -> dict[Path, bytes]:
+    """The checkpoint's own code, copied and never run, and the tokenizer settings that name it."""
+    holder: str | None = source.base
+    while holder and not read_file(holder, CHATGLM_CODE[1]):
+        holder = read_json(holder, NOTES_FILE).get("started_from") if Path(holder).is_dir() else None
+    if not holder:
+        ranks.say(
+            f"{source.base} has no {CHATGLM_CODE[1]}, so the export holds no code. Copy it in from the published model."
+        )
+        return {}
+    contents = {Path(name): read_file(holder, name) for name in (*CHATGLM_CODE, "tokenizer_config.json")}
+    return {name: content for name, content in contents.items() if content is not None}

@@ -1,0 +1,96 @@
+"""The optimizer's state on disk: per parameter and flat, so that it loads on any ranks, at any stage.
+
+The files are a distributed checkpoint of torch's in its safetensors form, which holds no pickles.
+"""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed.checkpoint as dcp
+from safetensors.torch import save_file
+from torch import Tensor
+from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
+
+from zerotune import ranks
+from zerotune.engine.fragments import fragments, inner_optimizer, spread_masters
+from zerotune.errors import ReportedError
+
+MOMENTS = ("exp_avg", "exp_avg_sq")
+SCALER_FIELDS = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
+# By name: where the piece starts in its flattened parameter, and its values.
+Pieces = dict[str, tuple[int, Tensor]]
+
+
+def own_pieces(engine: Any, distinct: bool = True) -> Pieces:
+    """Views of the live state."""
+    state, pieces = inner_optimizer(engine).state, {}
+    for fragment in fragments(engine, distinct):
+        holder = fragment.holder
+        if not state[holder]:  # AdamW makes these at its first step.
+            state[holder] = {"step": holder.new_zeros(()), **{name: torch.zeros_like(holder) for name in MOMENTS}}
+        for kind, tensor in (("weight", holder), *((name, state[holder][name]) for name in MOMENTS)):
+            pieces[f"{fragment.name}/{kind}"] = (fragment.start, fragment.within(tensor))
+    return pieces
+
+
+def counters(engine: Any) -> dict[str, Any]:
+    """All ranks call this."""
+    steps = [int(state["step"]) for state in inner_optimizer(engine).state.values() if state]
+    scaler = engine.optimizer.loss_scaler if engine.fp16_enabled() and engine.dynamic_loss_scale() else None
+    return {
+        "adam_steps": max(ranks.gather(max(steps, default=0))),
+        "loss_scaler": {name: getattr(scaler, name) for name in SCALER_FIELDS} if scaler else {},
+    }
+
+
+def write_pieces(pieces: Pieces, folder: Path) -> Path:
+    # torch's own writer would hold the whole file in memory twice more.
+    offsets = {name: {"saved_offsets": [start]} for name, (start, _) in pieces.items()}
+    path = folder / f"rank-{ranks.rank():05}.safetensors"
+    tensors = {name: tensor for name, (_, tensor) in pieces.items()}
+    save_file(tensors, path, metadata={"DCP_SHARDING_INFO": json.dumps(offsets), "format": "pt"})
+    return path
+
+
+def restore(engine: Any, folder: Path, step: int, saved_counters: dict[str, Any]) -> None:
+    """Each rank reads only its own share."""
+    planner, reader = _PiecePlanner(own_pieces(engine, distinct=False)), dcp.HuggingFaceStorageReader(str(folder))
+    planner.metadata = reader.read_metadata()
+    reader.set_up_storage_reader(planner.metadata, is_coordinator=False)
+    reader.read_data(planner.create_local_plan(), planner).wait()
+    optimizer = inner_optimizer(engine)
+    for state in filter(None, optimizer.state.values()):
+        state["step"].fill_(saved_counters["adam_steps"])
+    if engine.fp16_enabled() and engine.dynamic_loss_scale():
+        vars(engine.optimizer.loss_scaler).update(saved_counters["loss_scaler"])
+    engine.lr_scheduler.load_state_dict({"taken": step})
+    ranks.check_in()
+    spread_masters(engine)
+
+
+class _PiecePlanner(dcp.DefaultLoadPlanner):
+    metadata: dcp.Metadata
+
+    def __init__(self, pieces: Pieces) -> None:
+        super().__init__()
+        self.pieces = pieces
+
+    def create_local_plan(self) -> dcp.LoadPlan:
+        items = []
+        for name, (start, tensor) in self.pieces.items():
+            chunk = dcp.ChunkStorageMetadata(torch.Size([start]), tensor.shape)
+            stored = self.metadata.state_dict_metadata.get(name)
+            reads = (
+                create_read_items_for_chunk_list(name, stored, [chunk])
+                if isinstance(stored, dcp.TensorStorageMetadata)
+                else []
+            )
+            if sum(read.lengths[0] for read in reads) != len(tensor):
+                raise ReportedError(f"The save's resume state lacks {name}, so it belongs to another model.")
+            items += reads
+        return dcp.LoadPlan(items)
+
+    def lookup_tensor(self, index: Any) -> Tensor:
+        return self.pieces[index.fqn][1]

@@ -1,0 +1,64 @@
+"""The reference of preference tuning: each pair's margin under the model as the run began, measured once."""
+
+import time
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+import numpy as np
+from safetensors import SafetensorError
+from safetensors.numpy import load_file, save
+
+from zerotune import ranks
+from zerotune.data.packs import Unit
+from zerotune.data.steps import Step
+from zerotune.engine.evaluation import evaluating
+from zerotune.engine.feed import Feed
+from zerotune.engine.output_dir import write_bytes
+from zerotune.objectives.preference import pair_key
+
+REFERENCE_FILE = "reference.safetensors"
+WRITE_EVERY = 300  # seconds
+
+
+def measure_margins(feed: Feed, steps: Iterable[Step], margins: dict[int, float], between: Callable[[], None]) -> None:
+    """Adds the pairs that `margins` lacks. All ranks call this, before the weights have changed."""
+    for step in steps:
+        units = [Unit(pair) for pair in step.examples if pair_key(pair) not in margins]
+        if not units:
+            continue
+        own: dict[int, float] = {}
+        with evaluating(feed.objective):
+            for pack in feed.packs(units):
+                chosen, rejected = feed.objective(pack)[1][:, 0].view(-1, 2).T
+                if pack.weight:
+                    own |= zip(
+                        (pair_key(unit.sequences) for unit in pack.units), (rejected - chosen).tolist(), strict=True
+                    )
+        for share in ranks.gather(own):
+            margins |= share
+        between()
+
+
+class MarginFile:
+    """Keeps the margins for later jobs of the run, also when this one ends before all are measured."""
+
+    def __init__(self, folder: Path, stamp: str, margins: dict[int, float]) -> None:
+        self.path, self.stamp, self.margins = folder / REFERENCE_FILE, stamp, margins
+        margins |= ranks.first(self._read() if ranks.rank() == 0 else None) or {}
+        self.written, self.written_at = len(margins), time.monotonic()
+
+    def _read(self) -> dict[int, float]:
+        try:
+            stored = load_file(self.path)
+            return dict(
+                zip(stored[f"{self.stamp}/keys"].tolist(), stored[f"{self.stamp}/margins"].tolist(), strict=True)
+            )
+        except (OSError, SafetensorError, KeyError):  # absent, damaged, or of another model
+            return {}
+
+    def write(self, at_once: bool) -> None:
+        is_due = at_once or time.monotonic() - self.written_at > WRITE_EVERY
+        if ranks.rank() == 0 and is_due and len(self.margins) > self.written:
+            arrays = {"keys": np.array(list(self.margins), np.int64), "margins": np.array(list(self.margins.values()))}
+            write_bytes(self.path, save({f"{self.stamp}/{name}": array for name, array in arrays.items()}))
+            self.written, self.written_at = len(self.margins), time.monotonic()
