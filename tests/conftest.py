@@ -1,8 +1,5 @@
 import os
-import tempfile
 
-CACHE = tempfile.TemporaryDirectory()
-os.environ["XDG_CACHE_HOME"] = CACHE.name
 os.environ["HF_HUB_OFFLINE"] = "1"  # Every test makes its own model.
 os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
 
@@ -15,6 +12,11 @@ from support.launch import write_rows
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 hypothesis.settings.load_profile("seeded")
 torch.set_num_threads(1)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_cache(tmp_path_factory):
+    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
 
 
 def pytest_runtest_setup(item):
