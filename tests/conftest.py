@@ -1,6 +1,7 @@
 import os
 
 os.environ["HF_HUB_OFFLINE"] = "1"  # Every test makes its own model.
+os.environ["DS_ACCELERATOR"] = "cpu"  # but for the tests marked gpu
 os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
 
 import hypothesis

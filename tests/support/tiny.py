@@ -5,7 +5,14 @@ import random
 import peft
 import tokenizers
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForPreTraining,
+    AutoModelForSeq2SeqLM,
+    BertTokenizer,
+    PreTrainedTokenizerFast,
+)
 
 VOCABULARY = 320
 SIZES = {
@@ -42,19 +49,19 @@ def config_for(model_type, **changes):
     return AutoConfig.for_model(model_type, **settings | changes)
 
 
-def write_model(folder, model_type="llama", tokenizer=None, **changes):
+def write_model(folder, model_type="llama", tokenizer=None, auto=AutoModelForCausalLM, **changes):
     torch.manual_seed(0)
-    AutoModelForCausalLM.from_config(config_for(model_type, **changes)).save_pretrained(folder)
+    auto.from_config(config_for(model_type, **changes)).save_pretrained(folder)
     if tokenizer:
         tokenizer.save_pretrained(folder)
     return folder
 
 
-def write_adapter(folder, base, targets="all-linear"):
+def write_adapter(folder, base, targets="all-linear", auto=AutoModelForCausalLM):
     """Both of its matrices are random, so that every path through it has a gradient."""
     torch.manual_seed(1)
-    config = peft.LoraConfig(r=4, lora_alpha=8, target_modules=targets, init_lora_weights=False, task_type="CAUSAL_LM")
-    model = peft.get_peft_model(AutoModelForCausalLM.from_pretrained(base), config)
+    config = peft.LoraConfig(r=4, lora_alpha=8, target_modules=targets, init_lora_weights=False)
+    model = peft.get_peft_model(auto.from_pretrained(base), config)
     model.save_pretrained(folder, save_embedding_layers=False)
     return folder
 
@@ -102,3 +109,44 @@ def awkward_rows(seed=0, longest=24):
         *(row(system[: chance.randrange(6)] + tokens(chance.randrange(1, 9)), tokens(5)) for _ in range(6)),
         row(tokens(1), tokens(2)),
     ]
+
+
+WORDS = [
+    "[PAD]",
+    "[UNK]",
+    "[CLS]",
+    "[SEP]",
+    "[MASK]",
+    ".",
+    *"abcdefghijklmnopqrstuvwxyz",
+    *(f"##{c}" for c in "abcdefghijklmnopqrstuvwxyz"),
+]
+SEQ2SEQ_SIZES = {"d_model": 32, "decoder_start_token_id": 0}
+BART_SIZES = SEQ2SEQ_SIZES | {"init_std": 0.2, "forced_eos_token_id": None}
+for side in ("encoder", "decoder"):
+    BART_SIZES |= {f"{side}_layers": 2, f"{side}_attention_heads": 4, f"{side}_ffn_dim": 48}
+
+
+def write_translator(folder, model_type):
+    tokenizer = make_tokenizer(template=None)
+    closing = tokenizers.processors.TemplateProcessing("$A </s>", special_tokens=[("</s>", 2)])
+    tokenizer.backend_tokenizer.post_processor = closing
+    sizes = (
+        SEQ2SEQ_SIZES | {"d_ff": 48, "d_kv": 8, "num_layers": 2, "num_decoder_layers": 2, "num_heads": 4}
+        if "t5" in model_type
+        else BART_SIZES
+    )
+    torch.manual_seed(0)
+    model = AutoModelForSeq2SeqLM.from_config(
+        config_for(model_type, **sizes, **{"decoder_vocab_size": VOCABULARY} if model_type == "marian" else {})
+    )
+    if model_type == "marian":
+        model.final_logits_bias.normal_()
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+def write_encoder(folder, model_type="bert", auto=AutoModelForPreTraining):
+    tokenizer = BertTokenizer(vocab={word: index for index, word in enumerate(WORDS)})
+    return write_model(folder, model_type, tokenizer, auto, vocab_size=len(WORDS))
