@@ -1,6 +1,7 @@
 import os
 
 os.environ["HF_HUB_OFFLINE"] = "1"  # Every test makes its own model.
+os.environ["DS_ACCELERATOR"] = "cpu"  # but for the tests marked gpu
 os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
 
 import hypothesis
@@ -12,6 +13,11 @@ from support.launch import write_rows
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 hypothesis.settings.load_profile("seeded")
 torch.set_num_threads(1)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_cache(tmp_path_factory):
+    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
 
 
 def pytest_runtest_setup(item):
