@@ -7,6 +7,7 @@ import sys
 import warnings
 
 from zerotune import __version__, ranks, slurm
+from zerotune.config.data_options import ShardOptions
 from zerotune.config.options import (
     EvalOptions,
     ExportOptions,
@@ -28,6 +29,7 @@ COMMANDS: dict[str, tuple[str, tuple[type, ...]]] = {
     "eval": ("Score a model or adapter on the evaluation and test sets.", (EvalOptions, RunOptions)),
     "export": ("Write a standalone model, with its adapter merged.", (ModelOptions, ExportOptions)),
     "inspect": ("Show rows as the model sees them, with the labels highlighted.", (InspectOptions, RunOptions)),
+    "shard": ("Write the training data as tokenised tar shards.", (ShardOptions, RunOptions)),
     "generate": (
         "Answer a prompt, a file of rows or a chat, with the template that training used.",
         (ModelOptions, GenerateOptions),

@@ -26,7 +26,7 @@ CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 def run(given: Values) -> None:
     options, _ = run_options(given, ranks.say)
     view = build(InspectOptions, given)
-    source = ModelSource.find(options.model)
+    source = ModelSource.for_run(options)
     _, encoder = settle_data(source, options.data)
     wanted = view.rows or (None if view.json else DEFAULT_ROWS)
     opening, closing = ("\x1b[30;42m", "\x1b[0m") if sys.stdout.isatty() else ("⟦", "⟧")

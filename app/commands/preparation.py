@@ -19,9 +19,9 @@ from zerotune.data.pipeline import Pipeline
 from zerotune.data.reading import corpora
 from zerotune.data.reading.corpora import Corpus
 from zerotune.data.reading.locations import absolute
-from zerotune.data.reading.records import Place
+from zerotune.data.reading.records import Place, located
 from zerotune.data.reading.shapes import RowReader
-from zerotune.data.rows import Conversation, Preference, Row, Text, Tokens, message
+from zerotune.data.rows import Conversation, Preference, Row, Text, Tokens
 from zerotune.data.steps import Steps, steps_over
 from zerotune.data.storage.cache import TokenCache
 from zerotune.data.storage.sharded import Metadata, ShardedDataset
@@ -115,24 +115,19 @@ def settle_data(source: ModelSource, options: DataOptions, training: bool = True
 def read_prompts(source: ModelSource, options: DataOptions, path: str | Path) -> Iterator[tuple[Place, Any, list[int]]]:
     """Each row of a file, with the prompt for its last answer, or for the next one if it ends in a question."""
     options, template = _settle_rendering(source, settling.settle_files(options))
-    reader, encoder = (
-        RowReader(options, needs_answers=False),
-        ENCODERS[source.kind](template, _vocabulary(source), options),
-    )
+    if template is None:
+        raise UserError(f"{source.base} has no tokenizer, so it cannot read a prompt.")
+    reader = RowReader(options, needs_answers=False)
     for place, record in Corpus.at(absolute(path), "test").records(options.encoding, reader.is_header):
-        try:
-            if (row := reader(record)) is not None:
-                turn = encoder.text_template.next_turn(_prompt_of(row, options.system_prompt))
-                yield place, record, encoder.prompt_ids(turn)[0]
-        except UserError as error:
-            raise UserError(f"{place}: {error}") from None
+        with located(place):
+            ids = None if (row := reader(record)) is None else template.prompt_ids(_prompt_of(row))
+        if ids is not None:
+            yield place, record, ids
 
 
-def _prompt_of(row: Row, system_prompt: str | None) -> Conversation:
-    if isinstance(row, Tokens):
-        raise UserError("this row holds token ids. Give the prompt as text.")
-    if isinstance(row, Text):
-        return Conversation([message("system", system_prompt)] * bool(system_prompt) + [message("user", row.text)], [])  # type: ignore[arg-type]
+def _prompt_of(row: Row) -> Conversation:
+    if isinstance(row, Tokens | Text):
+        raise UserError("this row holds no prompt. Give one as text.")
     if isinstance(row, Preference):
         return row.prompt
     is_answered = row.messages and row.messages[-1]["role"] == "assistant"
@@ -159,10 +154,8 @@ def _first_row(options: DataOptions, training: bool) -> Row | None:
     found = corpora.training_corpora(options) if training else corpora.evaluation_corpora(options)
     for corpus in (found or corpora.final_test_corpora(options))[:1]:
         for place, record in () if corpus.is_parallel else corpus.records(options.encoding, reader.is_header):
-            try:
+            with located(place):
                 row = reader(record)
-            except UserError as error:
-                raise UserError(f"{place}: {error}") from None
             if row is not None and row != Conversation([], []):
                 return row
     return None
@@ -174,8 +167,7 @@ def _vocabulary(source: ModelSource) -> Vocabulary:
     if source.kind != "seq2seq":
         return Vocabulary(source.vocab_size, source.vocab_size, required_id)
     is_shared = getattr(config, "share_encoder_decoder_embeddings", True)
-    size = getattr(config, "vocab_size", None) or source.vocab_size
-    return Vocabulary(size, size if is_shared else config.decoder_vocab_size)
+    return Vocabulary(source.vocab_size, source.vocab_size if is_shared else config.decoder_vocab_size)
 
 
 def _named_apart(datasets: list[PromptDataset]) -> list[PromptDataset]:

@@ -19,7 +19,7 @@ def run(given: Values) -> None:
         raise UserError("zerotune shard uses all cores from one process. Start it without a launcher.")
     if folder.is_file() or any(folder.glob("*")):
         raise UserError(f"--output_dir {folder} is not empty. Name a new folder for the shards.")
-    _, encoder = settle_data(ModelSource.find(options.model), options.data)
+    _, encoder = settle_data(ModelSource.for_run(options), options.data)
     sources = training_sources(TokenCache(encoder))
     for source in sources:
         target = folder / source.name.replace("/", "-") if len(sources) > 1 else folder

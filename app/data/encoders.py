@@ -52,7 +52,7 @@ class Encoder(ABC):
             raise UserError("this row holds text, and the model has no tokenizer. Add one, or give input_ids.")
         return self.template
 
-    def prompt_ids(self, turn: Turn) -> tuple[list[int], bool]:
+    def _prompt_ids(self, turn: Turn) -> tuple[list[int], bool]:
         """The turn's prompt within --max_src_len, and whether it was cut."""
         prompt, limit, cue = turn.prompt, self.max_src_len, self.text_template.cue_length
         if limit and len(prompt) > limit:
@@ -128,7 +128,7 @@ class CausalEncoder(Encoder):
             if is_closed and not turn.restarts:
                 break
             ids, labels = sequence = Tokens([], []) if turn.restarts else sequences[-1]
-            (prompt, is_prompt_cut), answer = self.prompt_ids(turn), turn.answer
+            (prompt, is_prompt_cut), answer = self._prompt_ids(turn), turn.answer
             room = self.max_len - template.spare_tokens - len(ids) - len(prompt)
             room = min(room, self.options.max_tgt_len or room)
             is_closed = len(answer) > room
@@ -178,7 +178,7 @@ class Seq2SeqEncoder(Encoder):
             return Encoded([])
         else:
             turn = next(self.text_template.turns(row._replace(answers=row.answers[-1:])))
-            (source, was_cut), target = self.prompt_ids(turn), turn.answer
+            (source, was_cut), target = self._prompt_ids(turn), turn.answer
             question = (source, plain_text(row.messages[row.answers[-1]]))
         kept = self._checked(target, self.vocabulary.target_size)[: self.max_tgt_len]
         sequence = Tokens(self._checked(source) + kept, [UNLABELLED] * len(source) + kept)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from zerotune.data.dataset import Tally
 from zerotune.data.encoders import Encoded, Encoder
 from zerotune.data.reading.corpora import Corpus
-from zerotune.data.reading.records import Place, Record
+from zerotune.data.reading.records import Place, Record, located
 from zerotune.data.reading.shapes import RowReader
 from zerotune.errors import UserError
 
@@ -25,14 +25,12 @@ class Pipeline:
         reader = RowReader(self.encoder.options)
         for place, record in records:
             tally.rows += 1
-            try:
+            with located(place):
                 if self.corpus.is_cleaned and not self.encoder.is_clean(record):
                     tally.unclean += 1
                     continue
                 row = reader(record)
                 encoded = Encoded([]) if row is None else self.encoder(row)
-            except UserError as error:
-                raise UserError(f"{place}: {error}") from None
             if encoded.was_cut and self.encoder.options.is_skip:
                 tally.skipped += 1
             elif not encoded.examples:

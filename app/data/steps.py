@@ -13,10 +13,10 @@ from zerotune.data.examples import Example
 from zerotune.data.ordering import mixing
 from zerotune.data.ordering.budget import TokenBatches
 from zerotune.data.ordering.grouping import grouped_order
-from zerotune.data.ordering.shuffling import Indices, scramble, seed_from, shuffled, shuffled_by_shard
+from zerotune.data.ordering.shuffling import Indices, permutation, scramble, seed_from, shuffled, shuffled_by_shard
 from zerotune.errors import UserError
 
-__all__ = ["Step", "Steps", "seed_from", "steps_over"]
+__all__ = ["Step", "Steps", "permutation", "seed_from", "steps_over"]
 
 ORDER_OPTIONS = (
     *("global_batch_size", "tokens_in_batch", "drop_last", "shuffle", "group_prompts", "seed"),

@@ -4,7 +4,7 @@ import functools
 
 import numpy as np
 
-from zerotune.data.ordering.shuffling import Indices, scramble, seed_from, shuffled
+from zerotune.data.ordering.shuffling import Indices, permutation, scramble, seed_from, shuffled
 
 
 class TokenBatches:
@@ -21,7 +21,7 @@ class TokenBatches:
             ranks = np.unique(sides[0], return_inverse=True)[1]
             self.pattern = np.lexsort((np.where(ranks % 2, -sides[-1], sides[-1]), sides[0]))
         else:
-            self.pattern = np.argsort(scramble(np.arange(sides.shape[1]), seed), kind="stable")
+            self.pattern = permutation(sides.shape[1], seed)
         self.bounds = _bounds(sides[:, self.pattern], budget, is_padded)
         self._order = functools.lru_cache(maxsize=1)(self._deal)
 

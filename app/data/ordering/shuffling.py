@@ -42,6 +42,10 @@ def shuffled(places: Indices, size: int, seed: Any) -> Indices:
     return values.astype(np.int64)
 
 
+def permutation(size: int, seed: int) -> Indices:
+    return np.argsort(scramble(np.arange(size), seed), kind="stable")
+
+
 def shuffled_by_shard(places: Indices, shard_sizes: Indices, window: int, seed: int) -> Indices:
     """Like `shuffled`, but reads stay near each other: shards in a random order, shuffled only within windows."""
     if window > 1:
@@ -50,7 +54,7 @@ def shuffled_by_shard(places: Indices, shard_sizes: Indices, window: int, seed: 
             if is_chosen.any():
                 places[is_chosen] = shuffled(places[is_chosen], size, scramble(numbers[is_chosen], seed))
         places += numbers * window
-    order = np.argsort(scramble(np.arange(len(shard_sizes)), seed_from(seed, "shards")), kind="stable")
+    order = permutation(len(shard_sizes), seed_from(seed, "shards"))
     ends = np.cumsum(shard_sizes[order])
     turns = np.searchsorted(ends, places, side="right")
     return np.cumsum(shard_sizes)[order[turns]] - (ends[turns] - places)

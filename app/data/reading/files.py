@@ -17,10 +17,6 @@ FORMATS = (
 )
 
 
-class Line(str):
-    """The record of a plain text file."""
-
-
 class Pair(NamedTuple):
     """The record of parallel text."""
 
@@ -51,7 +47,9 @@ def file_records(path: Path, encoding: str, is_header: IsHeader) -> Iterator[Rec
         if kind == "json":
             yield from json_records(file, path)
         elif kind == "text":
-            yield from ((place, Line(line.rstrip("\n"))) for place, line in numbered_lines(file, path) if line.strip())
+            yield from (
+                (place, {"text": line.rstrip("\n")}) for place, line in numbered_lines(file, path) if line.strip()
+            )
         else:
             yield from delimited_records(file, path, "," if kind == "csv" else "\t", is_header)
 

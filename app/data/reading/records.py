@@ -31,6 +31,15 @@ def too_long(place: Place) -> UserError:
 
 
 @contextmanager
+def located(place: Place) -> Iterator[None]:
+    """For code that finds fault with a row and does not know where it is."""
+    try:
+        yield
+    except UserError as error:
+        raise UserError(f"{place}: {error}") from None
+
+
+@contextmanager
 def reading(path: Path) -> Iterator[None]:
     try:
         yield

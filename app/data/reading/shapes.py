@@ -7,7 +7,7 @@ from typing import Any
 
 from zerotune.config.data_options import DataOptions
 from zerotune.data.reading.cells import by_normal_key, is_empty, normal, text_of
-from zerotune.data.reading.files import Line, Pair
+from zerotune.data.reading.files import Pair
 from zerotune.data.reading.json_text import structure
 from zerotune.data.reading.messages import read_conversation
 from zerotune.data.rows import UNLABELLED, Conversation, Message, Preference, Row, Text, Tokens, message
@@ -35,7 +35,8 @@ class RowReader:
     def __init__(self, options: DataOptions, needs_answers: bool = True) -> None:
         self.options, self.unused_keys = options, set[str]()
         prompt, answer, text = (normal(key or "") for key in (options.prompt_key, options.answer_key, options.text_key))
-        self.named_keys, self.text_shape = {prompt, answer, text} - {""}, (text or "text",)
+        self.named_keys = {prompt, answer, text} - {""}
+        self.text_shape: Shape = (text or "text",)
         self.pairs = list(dict.fromkeys((prompt or usual[0], answer or usual[1]) for usual in PAIRS))
         self.prompt_keys = list(dict.fromkeys(pair[0] for pair in self.pairs))
         conversations = [(key,) for key in CONVERSATION_KEYS]
@@ -47,16 +48,16 @@ class RowReader:
             self.shapes = [("input_ids",), PREFERENCE_KEYS, *conversations, *self.pairs, self.text_shape]
         if options.objective == "masked":
             self.shapes.sort(key=lambda shape: shape != self.text_shape)
-        if not needs_answers:
-            self.shapes += [(key,) for key in self.prompt_keys]
+        if not needs_answers:  # Text is then a prompt too.
+            prompts = [(key,) for key in (*self.prompt_keys, *["text"] * (not self.named_keys))]
+            self.shapes = [shape for shape in self.shapes if shape != self.text_shape] + prompts
+            self.text_shape = ()
 
     def is_header(self, names: list[str]) -> bool:
         return bool(self._shapes_in(set(map(normal, names))))
 
     def __call__(self, record: Any) -> Row | None:
         """None stands for a record with nothing in it."""
-        if isinstance(record, Line):
-            return Text(str(record))
         if isinstance(record, Pair):
             prompt = self._asking(f"{record.tag} {record.source}" if record.tag else record.source, {})
             return prompt.with_answer(message("assistant", record.target)) if record.source or record.target else None

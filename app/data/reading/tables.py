@@ -68,7 +68,7 @@ def _by_column(cells: list[str], header: list[str], place: Place) -> dict[str, s
 
 
 def columnar_records(path: Path) -> Iterator[Record]:
-    import pyarrow
+    import pyarrow  # type: ignore[import-untyped]
 
     with reading(path), path.open("rb") as file:
         try:

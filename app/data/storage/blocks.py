@@ -98,7 +98,7 @@ def _facts(
     facts["longest"] = np.maximum.reduceat(lengths, first_sequences)
     facts["labels"] = np.add.reduceat(is_label, starts, dtype=np.int64)
     facts["prompt"] = answers - starts
-    digests = (hashlib.sha256(tokens[start:end]).digest()[:8] for start, end in zip(starts, answers, strict=True))
+    digests = (hashlib.sha256(tokens[start:end].data).digest()[:8] for start, end in zip(starts, answers, strict=True))
     facts["prompt_key"] = np.frombuffer(b"".join(digests), "<u8")
     return facts
 

@@ -51,7 +51,7 @@ class TokenCache:
             if found := _open(path, corpus):  # Where locks do not reach, another writer may have won.
                 return found
             raise UserError(
-                f"Cannot write the token cache in {self.folder}: {error.strerror}. Name another folder with --cache_dir."
+                f"Cannot write the token cache in {self.folder}: {error.strerror}. Name another --cache_dir."
             ) from None
 
     def _path(self, corpus: Corpus) -> Path:

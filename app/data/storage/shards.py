@@ -26,7 +26,7 @@ class Shard(NamedTuple):
     path: Path
     facts: NDArray[Any]
     places: NDArray[Any]
-    seen_ids: NDArray[np.int64]
+    seen_ids: NDArray[Any]
     index_end: int
     digest: str  # of the index, which holds a checksum of every example
 
@@ -41,7 +41,7 @@ class Shard(NamedTuple):
                     if not (member and member.name == name and member.isfile() and (file := tar.extractfile(member))):
                         raise damaged
                     parts.append(file.read())
-                index_end = member.offset_data + _padded(member.size)  # type: ignore[union-attr]
+                    index_end = member.offset_data + _padded(member.size)
             facts, places, seen_ids = map(np.frombuffer, parts, (FACTS, PLACES, np.dtype("<i8")))
         except (tarfile.TarError, ValueError):
             raise damaged from None

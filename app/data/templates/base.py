@@ -59,15 +59,15 @@ class Template(ABC):
     def turns(self, conversation: Conversation) -> Iterator[Turn]:
         """One for each of the conversation's `answers`."""
 
-    def next_turn(self, conversation: Conversation) -> Turn:
-        """Its prompt is what the model is given when it is to write the next message."""
+    def prompt_ids(self, conversation: Conversation) -> list[int]:
+        """What the model is given when it is to write the next message."""
         if not conversation.messages:
             raise UserError("there is no prompt to answer. Add a user's message.")
-        return next(self.turns(conversation.with_answer(message("assistant", "."))))
+        turn = next(self.turns(conversation.with_answer(message("assistant", "."))))
+        return [*turn.head, *turn.prompt, *turn.tail]
 
     def chat_prompt_ids(self, messages: list[Message]) -> list[int]:
-        turn = self.next_turn(read_conversation(messages, "messages"))
-        return [*turn.head, *turn.prompt, *turn.tail]
+        return self.prompt_ids(read_conversation(messages, "messages"))
 
 
 def distinct(ids: Iterable[int | None]) -> list[int]:

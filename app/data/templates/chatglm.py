@@ -4,6 +4,7 @@ from abc import abstractmethod
 from collections.abc import Iterator
 from typing import Any
 
+from zerotune.config.data_options import Mode
 from zerotune.data.reading.messages import as_json
 from zerotune.data.rows import Conversation, Message
 from zerotune.data.templates.base import Template, Turn, distinct
@@ -50,7 +51,7 @@ class RoundsTemplate(ChatGLMTemplate):
 
 
 class ChatGLM1Template(RoundsTemplate):
-    mode = "glm"
+    mode: Mode = "glm"
     gap = "\n"
     cue_length = 3
     labelled_prompt_tokens = 1  # <sop>
@@ -147,10 +148,8 @@ class GLM4Template(RolesTemplate):
         self.stop_after_cut = [self.roles["user"]]
 
     def describe_tools(self, conversation: Conversation, functions: list[dict[str, Any]]) -> Conversation:
-        entries = (
-            f"\n\n## {function['name']}\n\n{as_json(function, indent=4)}\n在调用上述函数时，请使用 Json 格式表示调用的参数。"
-            for function in functions
-        )
+        advice = "在调用上述函数时，请使用 Json 格式表示调用的参数。"
+        entries = (f"\n\n## {function['name']}\n\n{as_json(function, indent=4)}\n{advice}" for function in functions)
         return with_system_text(conversation, "\n\n# 可用工具" + "".join(entries))
 
     def write_arguments(self, arguments: dict[str, Any]) -> str:

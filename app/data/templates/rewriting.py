@@ -1,7 +1,7 @@
 """Plain forms of what a mode has no place for, so that nothing in a conversation is lost."""
 
 from zerotune.data.reading.messages import as_json, plain_text
-from zerotune.data.rows import Conversation, message
+from zerotune.data.rows import Conversation, Message, message
 
 TOOLS_HEADING = "You can call these tools. To call one, answer with JSON that holds its name and arguments."
 
@@ -28,7 +28,7 @@ def calls_as_text(conversation: Conversation) -> Conversation:
 
 def results_from_user(conversation: Conversation) -> Conversation:
     """Results that follow each other become one message, since many templates insist that roles alternate."""
-    messages, places, follows_result = [], {}, False
+    messages, places, follows_result = list[Message](), {}, False
     for place, turn in enumerate(conversation.messages):
         is_result = turn["role"] == "tool"
         if follows_result and turn["role"] in ("tool", "user"):
