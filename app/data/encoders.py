@@ -8,7 +8,6 @@ from zerotune.data.reading.files import Pair
 from zerotune.data.reading.messages import plain_text
 from zerotune.data.rows import UNLABELLED, Conversation, Preference, Row, Text, Tokens
 from zerotune.data.templates.base import Template, Turn
-from zerotune.data.templates.plain import Seq2SeqTemplate
 from zerotune.errors import UserError
 
 # [CLS] and two [SEP], which the masked objective adds at step time.
@@ -61,9 +60,7 @@ class Encoder(ABC):
 
     def is_clean(self, pair: Pair) -> bool:
         options, template = self.options, self.text_template
-        is_two_sided = isinstance(template, Seq2SeqTemplate)
-        target = template.encode_target(pair.target, False) if is_two_sided else template.encode(pair.target)  # type: ignore[attr-defined]
-        shorter, longer = sorted((len(template.encode(pair.source)), len(target)))
+        shorter, longer = sorted((len(template.encode(pair.source)), len(template.encode_target(pair.target))))
         return (
             shorter >= (options.min_seq_length or 0)
             and longer <= (options.max_seq_length or 0)

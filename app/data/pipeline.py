@@ -31,7 +31,7 @@ class Pipeline:
                     continue
                 row = reader(record)
                 encoded = Encoded([]) if row is None else self.encoder(row)
-            if encoded.was_cut and self.encoder.options.is_skip:
+            if encoded.was_cut and (self.encoder.options.is_skip or not encoded.examples):
                 tally.skipped += 1
             elif not encoded.examples:
                 tally.unlabelled += 1

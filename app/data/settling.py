@@ -70,7 +70,7 @@ def settle_batch(batch: BatchOptions, data: DataOptions, ranks: int) -> BatchOpt
         raise UserError("--shard_strategy replicate is for training on shards alone. Give only --metadata_file.")
     window = DEFAULT_TAR_SHUFFLE_N if batch.tar_shuffle_n is None else batch.tar_shuffle_n
     has_window = data.metadata_file and batch.shuffle and not batch.tokens_in_batch
-    if not has_window and window not in (0, DEFAULT_TAR_SHUFFLE_N):
+    if not has_window and window not in (0, 1, DEFAULT_TAR_SHUFFLE_N):
         _refuse(batch, "needs --metadata_file and --shuffle, and no --tokens_in_batch", "tar_shuffle_n")
     mix = _mix(batch)
     return replace(

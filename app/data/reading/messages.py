@@ -63,7 +63,7 @@ def _message(turn: dict[str, Any]) -> Message:
 
 def _content(content: Any, role: str) -> str:
     if isinstance(content, list) and all(isinstance(part, dict) and "text" in part for part in content):
-        if all(part.get("type", "text").endswith("text") for part in content):
+        if all(str(part.get("type", "text")).endswith("text") for part in content):
             return "".join(text_of(part["text"], "text") or "" for part in content)
     elif not isinstance(content, list | dict):
         return text_of(content, "content") or ""

@@ -20,7 +20,7 @@ PAIRS = (
     ("question", "answer"),
     ("content", "summary"),
 )
-CONVERSATION_KEYS = ("messages", "conversations")
+CONVERSATION_KEYS = ("messages", "conversations", "conversation")
 PREFERENCE_KEYS = ("chosen", "rejected")
 PROMPT_EXTRAS = ("input", "system", "history", "tools")
 TOKEN_KEYS = ("input_ids", "labels", "attention_mask")
@@ -150,7 +150,8 @@ class RowReader:
 
     def _note_unused(self, cells: Cells, used: Shape) -> None:
         for key in cells.keys() - used - self.unused_keys:
-            if meant := difflib.get_close_matches(key, set(used) - cells.keys(), n=1, cutoff=0.8):
+            missing = [name for name in used if name not in cells and name[0] == key[:1]]
+            if meant := difflib.get_close_matches(key, missing, n=1, cutoff=0.8):
                 raise UserError(f"unknown column {key!r}. Did you mean {meant[0]!r}? Rename or remove it.")
             self.unused_keys.add(key)
 

@@ -1,6 +1,7 @@
 """Tokenises a source on all cores, a block of rows at a time, and in order."""
 
 import collections
+import gc
 import hashlib
 import itertools
 import multiprocessing
@@ -131,6 +132,7 @@ _worker_pipeline: Pipeline
 def _start_worker(pipeline: Pipeline) -> None:
     global _worker_pipeline
     _worker_pipeline = pipeline
+    gc.freeze()  # Collections would walk, and so copy, all that the parent has imported.
     os.environ["TOKENIZERS_PARALLELISM"] = "false"  # The parent's thread pool did not survive the fork.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)

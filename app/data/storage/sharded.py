@@ -21,6 +21,7 @@ from zerotune.data.storage.shards import SHARD_FORMAT, Shard, write_shard
 from zerotune.errors import UserError
 
 METADATA_FILE = "metadata.json"
+RECORDED_OPTIONS = ("objective", "mode", "system_prompt", "max_src_len", "max_tgt_len", "is_skip")
 NUMBER_RANGE = re.compile(r"(?:\{|_OP_)(\d{1,18})\.\.(\d{1,18})(?:\}|_CL_)")
 
 
@@ -38,6 +39,9 @@ class Metadata:
     objective: str
     mode: str
     system_prompt: str | None
+    max_src_len: int | None
+    max_tgt_len: int | None
+    is_skip: bool
 
     @classmethod
     def read(cls, path: Path) -> "Metadata":
@@ -63,7 +67,6 @@ def write_corpus(folder: Path, dataset: PromptDataset, encoder: Encoder, shard_s
     names = [f"shard-{number}.tar" for number in range(len(starts))]
     for name, start in zip(names, starts, strict=True):
         write_shard(folder / name, dataset, range(len(dataset))[start : start + shard_size])
-    options = encoder.options
     metadata = Metadata(
         SHARD_FORMAT,
         dataset.name,
@@ -73,9 +76,7 @@ def write_corpus(folder: Path, dataset: PromptDataset, encoder: Encoder, shard_s
         int(dataset.lengths.sum()),
         asdict(dataset.tally),
         *_fingerprints(encoder),
-        options.objective,
-        options.mode,
-        options.system_prompt,
+        **{name: getattr(encoder.options, name) for name in RECORDED_OPTIONS},
     )
     (folder / METADATA_FILE).write_text(json.dumps(asdict(metadata), indent=2) + "\n")
     return metadata
@@ -131,8 +132,11 @@ def _check_rendering(path: Path, metadata: Metadata, encoder: Encoder) -> None:
     (tokenizer, template), options = _fingerprints(encoder), encoder.options
     comparisons = {
         "tokenizer": (metadata.tokenizer_fingerprint, tokenizer),
-        f"--objective ({metadata.objective})": (metadata.objective, options.objective),
-        f"--mode ({metadata.mode})": (metadata.mode, options.mode),
+        **{
+            f"--{name} ({getattr(metadata, name)})": (getattr(metadata, name), getattr(options, name))
+            for name in RECORDED_OPTIONS
+            if getattr(options, name)
+        },
         "chat template": (metadata.template_fingerprint, template),
     }
     for what, (written, wanted) in comparisons.items():

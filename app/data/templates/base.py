@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from zerotune.config.data_options import Mode
 from zerotune.data.reading.messages import read_conversation
 from zerotune.data.rows import Conversation, Message, message
+from zerotune.data.templates.words import WordMemory, treats_words_apart
 from zerotune.errors import UserError
 
 
@@ -37,23 +38,31 @@ class Template(ABC):
         self.tokenizer = tokenizer
         self.splits_special_tokens |= tokenizer.split_special_tokens
         is_plain = getattr(type(tokenizer), "_encode_plus", None) is PreTrainedTokenizerFast._encode_plus
-        self._backend = tokenizer.backend_tokenizer if is_plain else None
+        self._backend: Any = tokenizer.backend_tokenizer if is_plain else None
+        self._words = WordMemory(self._encode_all) if is_plain and treats_words_apart(self._backend) else None
 
     def encode(self, text: str) -> list[int]:
-        if (backend := self._backend) is None:
+        if self._backend is None:
             return self.tokenizer.encode(text, add_special_tokens=False)
-        # As transformers does, but without offsets and bookkeeping, which take a third of its time.
-        backend.no_truncation()
-        backend.no_padding()
-        backend.encode_special_tokens = self.splits_special_tokens
-        return backend.encode_batch_fast([text], add_special_tokens=False)[0].ids
+        return self._words.encode(text) if self._words else self._encode_all([text])[0]
+
+    def _encode_all(self, texts: list[str]) -> list[list[int]]:
+        """As transformers does, but without offsets and bookkeeping, which take a third of its time."""
+        self._backend.no_truncation()
+        self._backend.no_padding()
+        self._backend.encode_special_tokens = self.splits_special_tokens
+        return [encoding.ids for encoding in self._backend.encode_batch_fast(texts, add_special_tokens=False)]
+
+    def encode_target(self, text: str) -> list[int]:
+        """Some translators have a vocabulary for each side."""
+        if hasattr(self.tokenizer, "_switch_to_target_mode"):
+            return self.tokenizer(text_target=text, add_special_tokens=False)["input_ids"]
+        return self.encode(text)
 
     @functools.cached_property
     def wrapping(self) -> tuple[list[int], list[int]]:
         """The special tokens that the tokenizer puts before and after a text."""
-        wrapped = self.tokenizer("a", return_special_tokens_mask=True)
-        ids, is_added = wrapped["input_ids"], wrapped["special_tokens_mask"]
-        return ids[: is_added.index(0)], ids[len(ids) - is_added[::-1].index(0) :]
+        return special_tokens_around(self.tokenizer, "text")
 
     @abstractmethod
     def turns(self, conversation: Conversation) -> Iterator[Turn]:
@@ -68,6 +77,12 @@ class Template(ABC):
 
     def chat_prompt_ids(self, messages: list[Message]) -> list[int]:
         return self.prompt_ids(read_conversation(messages, "messages"))
+
+
+def special_tokens_around(tokenizer: Any, side: str) -> tuple[list[int], list[int]]:
+    bare, ids = (tokenizer(**{side: "a"}, add_special_tokens=add)["input_ids"] for add in (False, True))
+    start = next(start for start in range(len(ids) + 1) if ids[start : start + len(bare)] == bare)
+    return ids[:start], ids[start + len(bare) :]
 
 
 def distinct(ids: Iterable[int | None]) -> list[int]:

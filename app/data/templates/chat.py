@@ -62,7 +62,8 @@ class ChatTemplate(Template):
             is_prefilled = self.prefill and content.startswith(self.prefill)
             return (content[len(self.prefill) :].lstrip() if is_prefilled else content) + ending.learnt
         before = self.dialect.render([*messages[:-1], ANSWER], tools).rpartition("ANSWER")[0]
-        start = len(before) if whole.startswith(before) else len(os.path.commonprefix([prompt, whole]))
+        headers = (before, before.rstrip(), os.path.commonprefix([prompt, whole]))
+        start = len(next(header for header in headers if whole.startswith(header)))
         return whole[start:].removesuffix(ending.written) + ending.learnt
 
     def _encode_after(self, context: str, text: str) -> list[int]:
@@ -77,15 +78,18 @@ class ChatTemplate(Template):
         return list(re.finditer("|".join(map(re.escape, found)), text)) if found else []
 
     def _find_answer_ending(self) -> Ending:
-        """The first special token after an answer stops it, even if that token opens the next turn."""
+        """The end token, if every answer has it; else the first special token, even one that opens the next turn."""
         written = self.dialect.render([QUESTION, ANSWER]).rpartition("ANSWER")[2]
         between = self.dialect.trial([QUESTION, ANSWER, message("user", "NEXT")]).partition("ANSWER")[2]
-        for text, only_special in ((written, True), (written, False), (between.partition("NEXT")[0], True)):
+        between, end = between.partition("NEXT")[0], self.tokenizer.eos_token
+        if end and end in written and end in between:
+            return Ending(written, written.partition(end)[0] + end, end)
+        for text, only_special in ((written, True), (written, False), (between, True)):
             if found := self._tokens_in(text, only_special):
                 return Ending(written, text[: found[0].end()], found[0][0])
-        if not self.tokenizer.eos_token:
+        if not end:
             raise UserError("Neither the chat template nor the tokenizer has a token that ends an answer.")
-        return Ending(written, self.tokenizer.eos_token, self.tokenizer.eos_token)
+        return Ending(written, end, end)
 
     def _find_call_ending(self) -> Ending:
         """Some templates end a tool call in a token of its own."""

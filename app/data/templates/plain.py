@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from zerotune.data.rows import Conversation
-from zerotune.data.templates.base import Template, Turn, distinct
+from zerotune.data.templates.base import Template, Turn, distinct, special_tokens_around
 from zerotune.data.templates.rewriting import exchanges
 from zerotune.errors import UserError
 
@@ -50,14 +50,13 @@ class Seq2SeqTemplate(Template):
         super().__init__(tokenizer)
         self.stop_ids = distinct([tokenizer.eos_token_id])
         self.cue_length = len(self.wrapping[1])
-
-    def encode_target(self, text: str, add_special_tokens: bool = True) -> list[int]:
-        return self.tokenizer(text_target=text, add_special_tokens=add_special_tokens)["input_ids"]
+        self.target_wrapping = special_tokens_around(tokenizer, "text_target")
 
     def turns(self, conversation: Conversation) -> Iterator[Turn]:
-        before, after = self.wrapping
+        (before, after), (opening, closing) = self.wrapping, self.target_wrapping
         for source, target in joined_exchanges(conversation):
-            yield Turn(before + self.encode(source) + after, self.encode_target(target), restarts=True)
+            prompt, answer = before + self.encode(source) + after, opening + self.encode_target(target)
+            yield Turn(prompt, answer + (closing or self.stop_ids), restarts=True)
 
 
 class MaskedTemplate(Template):
