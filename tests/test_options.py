@@ -107,5 +107,7 @@ def test_a_runs_config_repeats_it(tmp_path, job):
 
 
 def test_help_and_option_errors_need_no_heavy_library():
-    script = "import sys; from zerotune.cli import main; main(['--help']); main(['train', '--sead', '1']); print({'torch', 'numpy'} & {*sys.modules})"
+    script = """import sys, zerotune.cli
+zerotune.cli.main(["--help"]), zerotune.cli.main(["train", "--sead", "1"])
+print({"torch", "numpy"} & {*sys.modules})"""
     assert shell(sys.executable, "-c", script).out.endswith("set()\n")

@@ -32,6 +32,8 @@ def load_base(
 ) -> Any:
     """With `quantised_on`, the linear layers arrive in 4 bits on that device. A new model draws on torch's seed."""
     source.refuse_wrong_base()
+    if isinstance(source.config, chatglm.ChatGLMConfig) and not source.is_new:
+        _refuse_unknown_weights(source)
     settings = {
         "config": copy.deepcopy(source.config),
         "dtype": DTYPES[precision],
@@ -45,8 +47,6 @@ def load_base(
             stack.callback(lambda _: unset_hf_deepspeed_config(), sharding)
         if source.is_new:
             return source.auto_class.from_config(**settings)
-        if isinstance(source.config, chatglm.ChatGLMConfig):
-            _refuse_unknown_weights(source)
         if zero3_config and sys.platform == "linux":
             stack.enter_context(_ForgetCopiedPages())
         try:

@@ -62,7 +62,8 @@ def test_an_old_command_line_then_export_in_both_layouts(tmp_path, version):
     ds_file.write_text(json.dumps(settings | {"scheduler": {"type": "WarmupDecayLR", "params": automatic}}))
     old = f"""--per_device_train_batch_size 1 --max_len 96 --max_src_len 64 --learning_rate 2e-2 --weight_decay 0.1
         --num_train_epochs 30 --gradient_accumulation_steps 4 --warmup_ratio 0.1 --mode {version} --train_type lora
-        --lora_dim 16 --lora_alpha 64 --lora_dropout 0.1 --lora_module_name query_key_value,dense_h_to_4h,dense_4h_to_h,dense
+        --lora_dim 16 --lora_alpha 64 --lora_dropout 0.1
+        --lora_module_name query_key_value,dense_h_to_4h,dense_4h_to_h,dense
         --seed 1234 --show_loss_step 10 --local_rank 0 --precision fp32 --save_total_limit 1""".split()
     options = dict(zip((word[2:] for word in old[::2]), old[1::2], strict=True))
     data, out = write_rows(tmp_path / "spo.json", TEXT_ROWS), tmp_path / "out"
@@ -93,7 +94,9 @@ def test_a_native_export_loads_without_zerotune(tmp_path):
     zerotune(
         "export", model_name_or_path=write_folder(tmp_path / "base", "glm3"), output_dir=tmp_path / "native"
     ).succeeded()
-    script = "import sys, transformers as t; p = sys.argv[1]; t.AutoTokenizer.from_pretrained(p); print(t.AutoModelForCausalLM.from_pretrained(p).dtype, 'zerotune' in sys.modules)"
+    script = """import sys, transformers
+transformers.AutoTokenizer.from_pretrained(sys.argv[1])
+print(transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1]).dtype, "zerotune" in sys.modules)"""
     assert shell(COMMANDS / "python", "-c", script, tmp_path / "native").succeeded().out.endswith("float16 False\n")
 
 

@@ -83,7 +83,7 @@ class ChatGLM1Model(ChatGLM1PreTrainedModel):
         cache = kwargs.pop(CACHE, None)
         if use_cache and cache is None:
             cache = DynamicCache(config=self.config)
-        positions = self._positions(input_ids, position_ids, continued=cache is not None and cache.get_seq_length() > 0)
+        positions = self._positions(input_ids, position_ids, cached=0 if cache is None else cache.get_seq_length())
         hidden_states = self.word_embeddings(input_ids) if inputs_embeds is None else inputs_embeds
         implementation = self.config._attn_implementation
         mask = None
@@ -99,13 +99,13 @@ class ChatGLM1Model(ChatGLM1PreTrainedModel):
             hidden_states = block(hidden_states, **kwargs)
         return BaseModelOutputWithPast(last_hidden_state=self.final_layernorm(hidden_states), **{CACHE: cache})
 
-    def _positions(self, input_ids: Tensor | None, position_ids: Tensor | None, continued: bool) -> Tensor:
+    def _positions(self, input_ids: Tensor | None, position_ids: Tensor | None, cached: int) -> Tensor:
         if position_ids is not None and position_ids.ndim == 3:
             return position_ids
-        if input_ids is None or (continued and self.config.bos_token_id not in input_ids):
+        if input_ids is None or (cached and self.config.bos_token_id not in input_ids):
             raise ValueError("Without input_ids that hold <sop>, ChatGLM-6B needs position_ids of [batch, 2, length].")
         if position_ids is None:
-            position_ids = torch.arange(input_ids.shape[1], device=input_ids.device)
+            position_ids = cached + torch.arange(input_ids.shape[1], device=input_ids.device)
         return two_positions(input_ids, position_ids, self.config.bos_token_id)
 
 
@@ -127,7 +127,7 @@ class ChatGLM1ForCausalLM(ChatGLM1PreTrainedModel, GlmForCausalLM):
         indices = kwargs.get("position_ids")
         if indices is not None:
             indices = indices[..., -input_ids.shape[1] :]
-        kwargs["position_ids"] = self.transformer._positions(input_ids, indices, continued=False)
+        kwargs["position_ids"] = self.transformer._positions(input_ids, indices, cached=0)
         return super().prepare_inputs_for_generation(input_ids, **kwargs)
 
     def create_masks_for_generate(
