@@ -135,6 +135,7 @@ def test_masks_and_pairs_follow_berts_recipe(tmp_path):
 def test_preferences(tmp_path, llama, adapter, method, ranks, stage):
     from datasets import Dataset
     from trl import DPOConfig, DPOTrainer
+    from trl.trainer.dpo_trainer import add_fused_lm_head
 
     folder = adapter if method == "lora" else llama
     options = {
@@ -164,12 +165,16 @@ def test_preferences(tmp_path, llama, adapter, method, ranks, stage):
     trainer = DPOTrainer(
         load(llama), load(llama), config, train_dataset=Dataset.from_list(PREFERENCES), processing_class=tokenizer
     )
-    trainer.ref_model = load(folder).eval()
+    trainer.ref_model, model = load(folder).eval(), load(folder)
+    for either in (model, trainer.ref_model):  # as the trainer does to the models that it is made with
+        add_fused_lm_head(
+            either.get_base_model() if method == "lora" else either,
+            outputs=("log_probs", "entropy", "mean_logits", "is_top1"),
+        )
 
     def loss_of(model, batch):
         return trainer.compute_loss(model, trainer.data_collator(batch))
 
-    model = load(folder)
     assert_same_training(model, pairs, tmp_path / "out", loss_of=loss_of)
     scoring = {
         "model_name_or_path": tmp_path / "out",

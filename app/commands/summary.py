@@ -14,11 +14,7 @@ def table(lines: list[tuple[str, str]]) -> str:
 
 def describe_run(job: Job, course: Course, trainable: int, total: int) -> list[tuple[str, str]]:
     options, length, batch = job.options, course.length, job.options.batch
-    size = (
-        f"{batch.global_batch_size} rows"
-        if batch.global_batch_size
-        else f"{getattr(batch, 'tokens_in_batch', 0)} tokens"
-    )
+    size = f"{batch.global_batch_size} rows" if batch.global_batch_size else f"{batch.tokens_in_batch} tokens"
     return [
         ("model", options.model.model_name_or_path + ", from scratch" * job.source.is_new),
         (
@@ -28,7 +24,7 @@ def describe_run(job: Job, course: Course, trainable: int, total: int) -> list[t
         *(("data", str(source.tally)) for source in course.steps.sources),
         *((held_out.split, str(held_out.dataset.tally)) for held_out in job.held_out),
         ("tokens", f"objective {options.data.objective}, mode {options.data.mode}, max_len {options.data.max_len}"),
-        *(("hint", hint) for hint in getattr(job.data, "advice", ())),
+        *(("hint", hint) for hint in job.data.advice),
         ("steps", f"{length.total_steps:,} of {size}, {length.steps_per_epoch:,} an epoch"),
         (
             "schedule",

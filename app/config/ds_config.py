@@ -19,7 +19,7 @@ def ds_config(
     stage = engine.zero_stage or 0
     defaults: dict[str, Any] = {
         "zero_optimization": {
-            "reduce_bucket_size": min(trainable, BUCKET_ELEMENTS),
+            "reduce_bucket_size": min(max(1, trainable), BUCKET_ELEMENTS),
             "overlap_comm": on_gpu and stage >= 2,
         },
         # Halve the scale at the first overflow: the step is tried again at once.

@@ -39,7 +39,7 @@ class HeldOut:
     def of(
         cls, split: str, dataset: PromptDataset, options: RunOptions, questions: Callable[..., list[Any]]
     ) -> "HeldOut":
-        tokens = getattr(options.batch, "tokens_in_batch", None)
+        tokens = options.batch.tokens_in_batch
         size = (
             math.ceil(tokens / dataset.lengths.mean())
             if tokens

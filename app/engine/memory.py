@@ -76,7 +76,7 @@ class MemoryModel:
         if self.keeps_logits:
             return value * kept + (2 * value + 8) * logits
         head = (value + 8) * min(logits, GPU_LOGITS) if on_gpu else value * min(logits, CPU_LOGITS)
-        return value * kept + head + shape.trains_head * (4 + value) * shape.hidden * shape.vocabulary
+        return value * kept + head + shape.trains_head * 2 * value * shape.hidden * shape.vocabulary
 
     def host_bytes(self, stage: int) -> float:
         """For all the ranks of a host with GPUs, while a save is taken."""

@@ -45,7 +45,7 @@ def choose_route(objective: Objective, sample: Ids, longest_row: int, release_sh
     with _perturbed(objective):
         check = _Check(objective, np.resize(sample, PROBE_TOKENS), release_shards)
         transform = check.attempt("the head on labels only", check.fit_head, refusals)
-        route = Route(*(layouts or [(Layout.SINGLE, False)])[0], transform, bool(objective.fused_forwards))
+        route = Route(*(layouts or [(Layout.SINGLE, False)])[0], transform, fused=True)
         if not check.attempt("", lambda: check.verify(route), []):
             route = check.climb(route, layouts, refusals)
     objective.take(route)

@@ -106,11 +106,11 @@ class _ChunkedLoss(torch.autograd.Function):
         on_cpu, vocabulary = hidden.device.type == "cpu", len(weight)
         rows = max(1, (CPU_LOGITS if on_cpu else GPU_LOGITS) // vocabulary)
         softmax_rows = max(1, CACHED_LOGITS // vocabulary) if on_cpu else rows
-        shapes = (hidden.shape, weight.shape, (vocabulary,))
+        kinds = ((hidden.shape, torch.float32), (weight.shape, weight.dtype), ((vocabulary,), torch.float32))
         ctx.dtype = weight.dtype
         ctx.gradients = hidden_gradient, weight_gradient, bias_gradient = [
-            hidden.new_zeros(shape, dtype=torch.float32) if need else None
-            for shape, need in zip(shapes, needs, strict=True)
+            hidden.new_zeros(shape, dtype=dtype) if need else None
+            for (shape, dtype), need in zip(kinds, needs, strict=True)
         ]
         parts, correct = [], torch.zeros_like(targets, dtype=torch.bool)
         for start in range(0, len(hidden), rows):
@@ -124,7 +124,7 @@ class _ChunkedLoss(torch.autograd.Function):
                 hidden_gradient[chunk] = logits @ weight
             if weight_gradient is not None:
                 weighted = (hidden[chunk] * (weights[chunk, None] / HEADROOM)).to(logits.dtype)
-                weight_gradient.add_(logits.T @ weighted, alpha=HEADROOM)
+                weight_gradient.addmm_(logits.T, weighted)
             if bias_gradient is not None:
                 bias_gradient += weights[chunk] @ logits.float()
         losses = torch.cat(parts)
@@ -137,7 +137,8 @@ class _ChunkedLoss(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, outer: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
         gradients, ctx.gradients = ctx.gradients, None
-        return *(None if inner is None else inner.mul_(outer).to(ctx.dtype) for inner in gradients), *[None] * 4
+        factors = zip(gradients, (outer, outer * HEADROOM, outer), strict=True)
+        return *(None if inner is None else inner.mul_(factor).to(ctx.dtype) for inner, factor in factors), *[None] * 4
 
 
 def _swap_for_gradient(logits: Tensor, targets: Tensor, transform: LogitTransform, swaps: bool) -> Tensor:

@@ -72,6 +72,9 @@ def load_base(
                 f"The checkpoint {source.base} {problem} {len(names)} of the weights that its config describes, "
                 f"such as {min(names)}. They would be random. {remedy}"
             )
+    # On some CPUs bitsandbytes would repack its weights at the first evaluation, into a form with wrong gradients.
+    for module in model.modules() if quantised_on else ():
+        module.support_avx512bf16_for_cpu = False
     return model
 
 

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 from zerotune.data.packs import Indices, Tree
+from zerotune.models.fused.dropout import dropout as drop
 
 CPU_QUERIES, GPU_QUERIES = 128, 1024
 # Query-key pairs per head whose probabilities may be kept for the backward pass. More are recomputed.
@@ -98,7 +98,7 @@ def _attend_band(
             sink = sinks.view(heads, 1, group, 1).expand(-1, tile.queries, -1, -1).flatten(1, 2)
             weights = softmax(torch.cat([scores, sink.to(scores.dtype)], dim=-1))[..., :-1]
         if dropout:
-            weights = functional.dropout(weights, dropout)
+            weights = drop(weights, dropout)
         outputs.append(torch.bmm(weights, v).view(heads, tile.queries, group, -1).transpose(0, 1))
     return outputs
 

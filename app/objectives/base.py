@@ -17,7 +17,7 @@ from zerotune.data.rows import UNLABELLED
 from zerotune.data.steps import Step
 from zerotune.models.attention import PACKED, PackAttention
 from zerotune.models.chatglm.attention import CACHE
-from zerotune.models.fused import fused_forwards
+from zerotune.models.fused import StandIns
 from zerotune.models.head import LogitTransform, Scored, Weights, score_hidden, score_logits
 from zerotune.models.prefix import prefix_of
 from zerotune.models.structure import first_position
@@ -52,7 +52,7 @@ class Objective(nn.Module):
         self.model = model
         self.own_attention = model.config._attn_implementation
         self.softmax_fp32, self.keeps_scores = options.engine.attention_softmax_fp32, True
-        self.fused_forwards = fused_forwards(model)
+        self.stand_ins = StandIns(model)
         self.route = Route()
 
     def units(self, step: Step, seed: int) -> list[Unit]:
@@ -88,10 +88,7 @@ class Objective(nn.Module):
         """Holds until it is called again, so that a recomputed layer runs as it did the first time."""
         self.route = route
         self.model.set_attn_implementation(PACKED if route.layout is Layout.TREE else self.own_attention)
-        for module, forward in self.fused_forwards.items():
-            vars(module).pop("forward", None)
-            if route.fused:
-                module.forward = forward
+        self.stand_ins.use(route.fused)
 
     @contextmanager
     def own_attention_for_a_while(self) -> Iterator[None]:
@@ -105,7 +102,10 @@ class Objective(nn.Module):
     def borrowed_parameters(self) -> list[tuple[nn.Module, nn.Parameter]]:
         """Parameters that a module reads without calling their owner. ZeRO-3 has to be told of them."""
         head = self.model.get_output_embeddings()
-        borrowers = [(module, module) for module in self.fused_forwards] + ([(self, head)] if head else [])
+        borrowers = [
+            (self, head),
+            *((module, child) for module in self.stand_ins.forwards for child in module.children()),
+        ]
         return [(module, parameter) for module, owner in borrowers for parameter in owner.parameters()]
 
     def score(self, pack: Pack, weights: Weights) -> Scored:

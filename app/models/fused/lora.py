@@ -1,7 +1,5 @@
-"""Stand-ins for common modules that make fewer passes over memory. They use the modules' own parameters."""
+"""A linear layer and its LoRA as one operation."""
 
-import functools
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,21 +8,15 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 
-def fused_forwards(model: nn.Module) -> dict[nn.Module, Callable[..., Tensor]]:
-    forwards: dict[nn.Module, Callable[..., Tensor]] = {}
-    for module in model.modules():
-        if type(module) is lora.Linear and _is_plain_lora(module):
-            forwards[module] = functools.partial(_lora_forward, module)
-    return forwards
-
-
-def _is_plain_lora(module: Any) -> bool:
+def is_plain_lora(module: Any) -> bool:
+    if type(module) is not lora.Linear:
+        return False
     (name,) = module.active_adapters
     has_extras = name in module.lora_variant or module.lora_B[name].bias is not None
     return type(module.base_layer) in (nn.Linear, Conv1D) and not has_extras
 
 
-def _lora_forward(module: Any, inputs: Tensor) -> Tensor:
+def lora_forward(module: Any, inputs: Tensor) -> Tensor:
     (name,) = module.active_adapters
     base, dropout = module.base_layer, module.lora_dropout[name]
     dropped = dropout(inputs) if module.training and not isinstance(dropout, nn.Identity) else None
