@@ -33,7 +33,7 @@ class Setting(NamedTuple):
 
 
 def write_rows(seed_file: Path, count: int, path: Path) -> None:
-    """Repeats instruction rows in the one shape of which both label only the answer. Made-up words make each distinct."""
+    """Repeats instruction rows, in the shape of which both label only the answer. Made-up words vary them."""
     text = seed_file.read_text(encoding="utf-8")
     seeds = json.loads(text) if text.lstrip().startswith("[") else list(map(json.loads, text.strip().split("\n")))
     chance = random.Random(0)
