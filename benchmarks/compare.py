@@ -2,15 +2,15 @@
 
 import argparse
 import json
-import random
 import statistics
-import subprocess
 import tempfile
 from pathlib import Path
 
-import torch
-from trainers import COMMANDS, Measurement, TrainerFailed, Workload, flags, run_trl, run_zerotune
+import batches
+from other_peers import OTHER_PEERS
+from trainers import Measurement, TrainerFailed, Workload, run_trl, run_zerotune
 
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SEARCH_STEPS = 2
 
 
@@ -18,10 +18,12 @@ def choices(work: Workload) -> list[dict[str, object]]:
     """Changes that may speed TRL up. Each is tried on top of the best setting so far."""
     # Fewer distinct shapes let the matrix library reuse its kernels.
     changes: list[dict[str, object]] = [{"attn_implementation": "eager"}, {"pad_to_multiple_of": 32}]
-    if work.precision == "bf16":
+    if work.options.engine.precision == "bf16":
         changes.append({"bf16": False})  # 16-bit weights need no autocast.
-    sizes = (4, work.batch_size) if work.on_gpu else (2,)
-    changes += [{"per_device_train_batch_size": size} for size in sizes if work.batch_size % size == 0]
+    sizes = (4, work.batch_size) if work.on_gpu else (2, 4, 8, 16, 32, 64)
+    row_tokens = work.tokens_by_step[0] / work.batch_size
+    useful = [size for size in sizes if work.batch_size % size == 0 and (work.on_gpu or 256 < size * row_tokens < 2048)]
+    changes = [{"per_device_train_batch_size": size} for size in useful] + changes
     if work.on_gpu:
         flat = {"padding_free": True, "max_length": "none", "per_device_train_batch_size": work.batch_size}
         changes += [flat | {"attn_implementation": name} for name in ("flex_attention", "flash_attention_2")]
@@ -31,8 +33,10 @@ def choices(work: Workload) -> list[dict[str, object]]:
 
 def find_best_setting(work: Workload) -> dict[str, object]:
     best: dict[str, object] = {"activation_checkpointing": False, "per_device_train_batch_size": 1}
-    if work.precision == "bf16":
+    if work.options.engine.precision == "bf16":
         best["dtype"] = "bfloat16"
+    if work.options.data.objective == "dpo":
+        best["precompute_ref_log_probs"] = True  # As with zerotune, the reference's pass is then outside the steps.
     fastest = 0.0
     for change in [{}, *choices(work)]:
         try:
@@ -46,11 +50,18 @@ def find_best_setting(work: Workload) -> dict[str, object]:
     return best
 
 
-def write_rows(arguments: argparse.Namespace, extra: list[str], path: Path) -> None:
-    command = [COMMANDS / "zerotune", "inspect", "--json", *extra]
-    command += flags(model_name_or_path=arguments.model, train_path=arguments.data)
-    rows = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout.splitlines(keepends=True)
-    path.write_text("".join(random.Random(arguments.seed).sample(rows, arguments.steps * arguments.batch_size)))
+def workload(argv: list[str], steps: int, folder: Path) -> Workload:
+    argv = ["--model_name_or_path", DEFAULT_MODEL] * ("--model_name_or_path" not in argv) + argv
+    job = batches.plan(argv)
+    assert job.data.steps
+    model, rows = job.source.base, folder / "rows/train.jsonl"
+    if job.source.is_new:
+        model = str(folder / "model")
+        job.source.config.save_pretrained(model)
+        job.source.tokenizer.save_pretrained(model)
+    rows.parent.mkdir()
+    tokens = batches.write_steps(job, [job.data.steps[step] for step in range(1, steps + 1)], rows)
+    return Workload(argv, job.options, model, rows, tokens, job.memory.hardware.is_gpu)
 
 
 def print_table(results: dict[str, list[Measurement]]) -> None:
@@ -72,36 +83,31 @@ def print_table(results: dict[str, list[Measurement]]) -> None:
 
 
 def main() -> None:
-    on_gpu = torch.cuda.is_available()
-    has_bf16 = torch.cuda.is_bf16_supported(False) if on_gpu else torch.cpu._is_avx512_bf16_supported()
-    parser = argparse.ArgumentParser(description=__doc__, epilog="Other flags go to `zerotune inspect`.")
-    parser.add_argument("data", type=Path, help="any file that zerotune trains on")
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--train_type", choices=["lora", "all"], default="lora")
-    parser.add_argument("--precision", choices=["bf16", "fp16", "fp32"], default="bf16" if has_bf16 else "fp32")
-    parser.add_argument("--batch_size", type=int, default=16)
+    parser = argparse.ArgumentParser(description=__doc__, epilog="Other flags are zerotune's.", allow_abbrev=False)
     parser.add_argument("--steps", type=int, default=4, help="the first is not timed")
     parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--seed", type=int, default=0, help="picks the rows")
     parser.add_argument("--trl_setting", type=json.loads, help="JSON of TRL flags, in place of searching for the best")
     parser.add_argument("--skip_defaults", action="store_true", help="leave out the slow run of TRL's defaults")
-    arguments, extra = parser.parse_known_args()
+    for name in OTHER_PEERS:
+        parser.add_argument(f"--{name}", type=Path, metavar="VENV", help="a virtual environment that holds this peer")
+    arguments, argv = parser.parse_known_args()
 
     with tempfile.TemporaryDirectory() as folder:
-        rows = Path(folder, "train.jsonl")
-        write_rows(arguments, extra, rows)
-        work = Workload(arguments.model, rows, arguments.batch_size, arguments.train_type, arguments.precision, on_gpu)
+        work, steps = workload(argv, arguments.steps, Path(folder)), arguments.steps
         setting = arguments.trl_setting or find_best_setting(work)
-        results: dict[str, list[Measurement]] = {"zerotune": [], "TRL, best": []}
+        others = {name: venv for name in OTHER_PEERS if (venv := getattr(arguments, name))}
+        results: dict[str, list[Measurement]] = {name: [] for name in ("zerotune", "TRL, best", *others)}
         for _ in range(arguments.repeats):
-            results["zerotune"].append(run_zerotune(work, arguments.steps))
-            results["TRL, best"].append(run_trl(work, arguments.steps, setting))
+            results["zerotune"].append(run_zerotune(work, steps))
+            results["TRL, best"].append(run_trl(work, steps, setting))
+            for name, venv in others.items():
+                results[name].append(OTHER_PEERS[name](venv, work, steps, setting))
         if not arguments.skip_defaults:
             try:
-                results["TRL, defaults"] = [run_trl(work, arguments.steps, {})]
+                results["TRL, defaults"] = [run_trl(work, steps, {})]
             except TrainerFailed as failure:
                 print(f"TRL at its defaults does not run here: {str(failure).splitlines()[-1]}")
-    print(f"\n{arguments.data.name}, {work.train_type}, {work.precision}; TRL's best: {json.dumps(setting)}\n")
+    print(f"\n{' '.join(argv)}, {work.options.engine.precision}; TRL's best: {json.dumps(setting)}\n")
     print_table(results)
 
 

@@ -1,6 +1,5 @@
-"""Runs zerotune or TRL through its real command, and times its steps from outside with one clock."""
+"""Runs zerotune or a peer through its real command, and times its steps from outside with one clock."""
 
-import json
 import os
 import re
 import subprocess
@@ -12,28 +11,31 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
+import torch
+
+from zerotune.config.options import RunOptions
 
 COMMANDS = Path(sys.executable).parent
-LAUNCH_SCRIPT = Path(__file__).parent.parent / "launch" / "train.py"
+HERE = Path(__file__).parent
 # What zerotune does to glibc's allocator by itself.
 TUNED_ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**31 - 1)}
-STEP_LINE = re.compile(r"^step \d+/.* loss (\S+)|^\{'loss': '?([^',]+)")
+STEP_LINE = re.compile(r"^step \d+/.* loss (\S+)|\{'loss': '?([^',]+)")
 
 
 @dataclass(frozen=True)
 class Workload:
-    """Both trainers read `rows`, a file of token rows, in order."""
+    """zerotune is given `argv`. Its peers read `rows`, the same batches as tokens, in order."""
 
+    argv: list[str]
+    options: RunOptions
     model: str
     rows: Path
-    batch_size: int
-    train_type: str
-    precision: str
+    tokens_by_step: list[int]
     on_gpu: bool
 
-    def tokens_by_step(self) -> list[int]:
-        lengths = [len(json.loads(line)["input_ids"]) for line in self.rows.read_text().splitlines()]
-        return [sum(lengths[start : start + self.batch_size]) for start in range(0, len(lengths), self.batch_size)]
+    @property
+    def batch_size(self) -> int:
+        return self.options.batch.global_batch_size or 1
 
 
 @dataclass(frozen=True)
@@ -53,52 +55,62 @@ def flags(**options: object) -> list[str]:
 
 
 def run_zerotune(work: Workload, steps: int) -> Measurement:
-    options = flags(
-        model_name_or_path=work.model,
-        train_path=work.rows,
-        train_type=work.train_type,
-        precision=work.precision,
-        global_batch_size=work.batch_size,
-        max_steps=steps,
-        shuffle=False,
-        show_loss_step=1,
-    )
-    return _measure(
-        [str(COMMANDS / "deepspeed"), "--num_accelerators=1", str(LAUNCH_SCRIPT), *options], {}, work, steps
-    )
+    launcher = [str(COMMANDS / "deepspeed"), "--num_accelerators=1", str(HERE.parent / "launch/train.py")]
+    return measure([*launcher, *work.argv, *flags(max_steps=steps, show_loss_step=1)], {}, work, steps)
 
 
-def run_trl(work: Workload, steps: int, setting: dict[str, object]) -> Measurement:
-    """An empty `setting` leaves TRL at its defaults, but for what makes the job the same as zerotune's."""
+def trainer_options(work: Workload, steps: int, setting: dict[str, object]) -> dict[str, object]:
+    """What makes the job the same as zerotune's, for any trainer that is built on that of transformers."""
     rows_per_pass = int(str(setting.get("per_device_train_batch_size", min(8, work.batch_size))))
-    options: dict[str, object] = {
-        "model_name_or_path": work.model,
-        "dataset_name": work.rows.parent,
-        "max_length": 4096,
+    return {
         "per_device_train_batch_size": rows_per_pass,
         "gradient_accumulation_steps": work.batch_size // rows_per_pass,
-        "train_sampling_strategy": "sequential",
         "max_steps": steps,
-        "learning_rate": 2e-4 if work.train_type == "lora" else 2e-5,
+        "learning_rate": work.options.optimizer.learning_rate,
         "lr_scheduler_type": "cosine",
-        "bf16": work.precision == "bf16",
-        "fp16": work.precision == "fp16",
+        "bf16": work.options.engine.precision == "bf16",
+        "fp16": work.options.engine.precision == "fp16",
         "use_cpu": not work.on_gpu,
         "logging_steps": 1,
-        "disable_tqdm": True,
         "save_strategy": "no",
         "report_to": "none",
     }
-    if work.train_type == "lora":
-        options |= {"use_peft": True, "lora_r": 16, "lora_alpha": 32, "lora_dropout": 0}
-        options |= {"lora_target_modules": "all-linear"}
-    command = [str(COMMANDS / "trl"), "sft", "--num_processes=1", *flags(**options | setting)]
-    return _measure(command, TUNED_ALLOCATOR if setting else {}, work, steps)
 
 
-def _measure(command: list[str], environment: dict[str, str], work: Workload, steps: int) -> Measurement:
-    import torch
+def trl_command(work: Workload, steps: int, setting: dict[str, object]) -> list[str]:
+    """An empty `setting` leaves TRL at its defaults."""
+    tuning, objective, is_new = work.options.tuning, work.options.data.objective, work.options.scratch.from_scratch
+    options = trainer_options(work, steps, setting) | {
+        "model_name_or_path": work.model,
+        "dataset_name": work.rows.parent,
+        "max_length": 4096,
+        "train_sampling_strategy": "sequential",
+        "disable_tqdm": True,
+    }
+    if (
+        objective == "causal"
+        and tuning.train_type in ("lora", "all")
+        and not (is_new or tuning.load_in_4bit or "evaluate" in setting)
+    ):
+        if tuning.train_type == "lora":
+            options |= {
+                "use_peft": True,
+                "lora_r": 16,
+                "lora_alpha": 32,
+                "lora_dropout": 0,
+                "lora_target_modules": "all-linear",
+            }
+        return [str(COMMANDS / "trl"), "sft", "--num_processes=1", *flags(**options | setting)]
+    options |= {"objective": objective, "train_type": tuning.train_type, "trained_names": tuning.freeze_module_name}
+    options |= {"from_scratch": is_new, "load_in_4bit": tuning.load_in_4bit}
+    return [sys.executable, str(HERE / "peer.py"), *flags(**options | setting)]
 
+
+def run_trl(work: Workload, steps: int, setting: dict[str, object]) -> Measurement:
+    return measure(trl_command(work, steps, setting), TUNED_ALLOCATOR if setting else {}, work, steps)
+
+
+def measure(command: list[str], environment: dict[str, str], work: Workload, steps: int) -> Measurement:
     environment = os.environ | environment | {"PYTHONUNBUFFERED": "1", "OMP_NUM_THREADS": str(torch.get_num_threads())}
     ends, losses, lines, peak = [], [], [], [0]
     idle_gpu = _gpu_bytes() if work.on_gpu else 0
@@ -120,18 +132,16 @@ def _measure(command: list[str], environment: dict[str, str], work: Workload, st
         threading.Thread(target=watch_memory, daemon=True).start()
         for line in process.stdout or ():
             lines.append(line)
-            if match := STEP_LINE.match(line):
+            if match := STEP_LINE.search(line):
                 ends.append(time.perf_counter())
                 losses.append(float(match[1] or match[2]))
         if process.wait() or len(ends) != steps:
             raise TrainerFailed("".join(lines[-25:]))
-    speed = sum(work.tokens_by_step()[1:steps]) / (ends[-1] - ends[0])
-    return Measurement(speed, peak[0] / 1e9, ends[0] - started, losses)
+    speed = sum(work.tokens_by_step[1:steps]) / (ends[-1] - ends[0])
+    return Measurement(speed, peak[0] / 2**30, ends[0] - started, losses)
 
 
 def _gpu_bytes() -> int:
-    import torch
-
     free, total = torch.cuda.mem_get_info()
     return total - free
 

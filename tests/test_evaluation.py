@@ -50,7 +50,7 @@ def test_scores_and_answers_equal_a_plain_computation(tmp_path, llama, adapter, 
         output = model.generate(**prompt, max_new_tokens=6, eos_token_id=stops)[0, prompt["input_ids"].shape[1] :]
         answers.append(tokenizer.decode(output, skip_special_tokens=True).strip())
     chrf = sacrebleu.corpus_chrf(answers, [[question["output"] for question in QUESTIONS]]).score
-    assert chrf > 0 and (found.pop("name"), found.pop("split")) == ("fruit", "eval")
+    assert chrf > 0 and found.pop("seconds") > 0 and (found.pop("name"), found.pop("split")) == ("fruit", "eval")
     assert found == pytest.approx(plain_scores(model, rows) | {"chrf": chrf}, rel=1e-5)
 
 

@@ -8,7 +8,6 @@ import torch
 
 from zerotune import ranks
 from zerotune.commands.planning import Job
-from zerotune.data.balance import Packer
 from zerotune.data.packs import Layout
 from zerotune.engine.feed import Feed
 from zerotune.engine.hardware import keep_freed_memory
@@ -77,5 +76,4 @@ def route(job: Job, objective: Objective, engine: Any | None) -> Routed:
     else:  # Off the fast path, the scores cannot be had apart from their module.
         recompute_top_blocks(objective.model, setting.recomputed, only_attention=granularity != "full")
     keep_freed_memory()
-    packer = Packer(layout, objective.reading, setting.pack_tokens, job.memory.shape.costs, ranks.count(), stage >= 2)
-    return Routed(Feed(objective, packer), setting, refusals)
+    return Routed(Feed(objective, job.memory.packer(objective, setting)), setting, refusals)

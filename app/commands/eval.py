@@ -1,6 +1,7 @@
 """`zerotune eval`: scores the model or adapter that `--model_name_or_path` names."""
 
 import json
+import time
 from dataclasses import replace
 
 from zerotune import ranks
@@ -48,9 +49,11 @@ def run(given: Values) -> None:
         feed.objective.reference_margins = margins
 
     for held_out in job.held_out:
+        started = time.perf_counter()
         result = Evaluator(feed, job.data.template, job.options)(held_out)
+        facts = {"split": held_out.split, "name": held_out.dataset.name, "seconds": time.perf_counter() - started}
         if ranks.rank() == 0 and build(EvalOptions, given).json:
-            print(json.dumps({"split": held_out.split, "name": held_out.dataset.name} | result.scores), flush=True)
+            print(json.dumps(facts | result.scores), flush=True)
         elif ranks.rank() == 0:
             print(f"{held_out.split} {held_out.dataset.name}, {len(held_out.indices):,} rows: {result}", flush=True)
 

@@ -12,7 +12,6 @@ from zerotune.commands.summary import derived_values, describe_run, describe_set
 from zerotune.config.ds_file import run_options
 from zerotune.config.options import PlanOptions
 from zerotune.config.values import Values, build, flatten
-from zerotune.data.balance import Packer
 from zerotune.engine.hardware import Hardware
 from zerotune.engine.memory import USABLE_SHARE, Setting
 from zerotune.models.source import ModelSource
@@ -80,9 +79,9 @@ def _source(source: Any, probability: float) -> dict[str, Any]:
 
 def _packing(job: Job, course: Course, setting: Setting) -> dict[str, int]:
     """Token counts of the first steps: as they are, with each step padded to its longest row, and as computed."""
-    sketch, count = job.sketch, job.memory.hardware.ranks
+    sketch = job.sketch
     sketch.route = replace(sketch.route, layout=sketch.layouts[0])
-    packer = Packer(sketch.route.layout, sketch.reading, setting.pack_tokens, job.memory.shape.costs, count, False)
+    packer = job.memory.packer(sketch, setting)
     totals = dict.fromkeys(("examples", "tokens", "padded_tokens", "computed_tokens"), 0)
     for step in range(1, course.length.total_steps + 1):
         examples = course.steps[step]

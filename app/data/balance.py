@@ -1,6 +1,7 @@
 """Divides a step among ranks and packs. Every rank computes the same division."""
 
 import heapq
+import math
 from dataclasses import dataclass
 
 from zerotune.data.packs import Layout, Reading, Unit
@@ -47,6 +48,7 @@ class Packer:
     costs: Costs
     ranks: int
     in_lockstep: bool  # From ZeRO stage 2, every backward pass is a collective.
+    enough_tokens: float = math.inf  # Past this size, a pack takes only units that share much with it.
 
     def share(self, units: list[Unit], rank: int) -> list[tuple[list[Unit], int]]:
         """The units and the weight of each of the rank's packs."""
@@ -95,13 +97,15 @@ class Packer:
     def _fill_packs(self, share: list[_Item]) -> list[list[Unit]]:
         packs: list[list[Unit]] = []
         size = shortest = 0
+        least = min(self.pack_tokens, self.enough_tokens)
         for index, item in enumerate(share):
             if self.layout is Layout.TREE:
-                size += item.size - (item.shared_with(share[index - 1]) if index else 0)
-                fits = size <= self.pack_tokens
+                shared = item.shared_with(share[index - 1]) if index else 0
+                size += item.size - shared
+                fits = size <= (self.pack_tokens if 3 * shared > item.size else least)
             elif self.layout is Layout.PADDED and packs:
                 rows = (len(packs[-1]) + 1) * len(item.unit.sequences)
-                fits = rows * item.longest <= self.pack_tokens and item.longest <= 1.25 * shortest + 16
+                fits = rows * item.longest <= least and item.longest <= 1.25 * shortest + 16
             else:
                 fits = False
             if not (packs and fits):

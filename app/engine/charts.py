@@ -20,7 +20,7 @@ def step_scalars(report: StepReport, sources: list[str], memory: MemoryModel) ->
         "train/loss_scale": report.loss_scale,
         "speed/tokens_per_second": report.tokens / report.seconds,
         "speed/computed_share": report.computed_tokens / report.tokens,
-        "speed/peak_memory_gb": hardware.peak_memory() / 1e9,
+        "speed/peak_memory_gb": hardware.peak_memory() / 2**30,
     }
     if hardware.peak_rate and memory.options.engine.precision != "fp32":
         operations = shape.operations(report.computed_tokens, report.label_tokens)

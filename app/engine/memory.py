@@ -4,10 +4,12 @@ from dataclasses import dataclass
 
 from zerotune.config.ds_config import BUCKET_ELEMENTS, LIVE_ELEMENTS
 from zerotune.config.options import RunOptions
+from zerotune.data.balance import Packer
 from zerotune.engine.hardware import Hardware
 from zerotune.engine.shape import Shape
 from zerotune.models.head import CPU_LOGITS, GPU_LOGITS
 from zerotune.models.tiles import KEPT_PAIRS
+from zerotune.objectives.base import Objective
 
 USABLE_SHARE = 0.85  # The rest allows for this model's error, and for fragmentation.
 # Larger packs are no faster, and smaller ones than these are slower than recomputing.
@@ -97,6 +99,18 @@ class MemoryModel:
     @property
     def resume_bytes(self) -> int:
         return MASTER_BYTES * self.shape.trainable
+
+    def packer(self, objective: Objective, setting: Setting) -> Packer:
+        enough = self.options.engine.pack_tokens or (GPU_PACK_TOKENS if self.hardware.is_gpu else CPU_PACK_TOKENS)
+        return Packer(
+            objective.route.layout,
+            objective.reading,
+            setting.pack_tokens,
+            self.shape.costs,
+            self.hardware.ranks,
+            setting.stage >= 2,
+            enough,
+        )
 
     def fits(self, setting: Setting) -> bool:
         return self.device_bytes(setting) <= USABLE_SHARE * self.hardware.memory
