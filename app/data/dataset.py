@@ -29,10 +29,6 @@ class Tally:
     examples: int = 0  # A long text makes several.
     unused_columns: list[str] = field(default_factory=list)
 
-    @property
-    def dropped(self) -> int:
-        return self.rows - self.kept
-
     def add(self, other: "Tally") -> None:
         for count in ("rows", "kept", "cut", "examples", *DROPS):
             setattr(self, count, getattr(self, count) + getattr(other, count))

@@ -42,6 +42,7 @@ SAVED = {
     "quoted.csv": table(quoting=csv.QUOTE_ALL),
     "excel.csv": "\ufeff" + table(";", ("Question ", " Answer")).replace("\n", "\r\n") + ";\r\n\r\n",
     "titled.csv": "Summary\nExported today, by me\n\n" + table(),
+    "spaced.csv": table(quoting=csv.QUOTE_ALL).replace('","', '", "'),
     "tabs.tsv": table("\t"),
     "tabs.csv": table("\t"),
 }

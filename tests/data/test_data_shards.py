@@ -7,7 +7,7 @@ import tarfile
 import pytest
 from data_helpers import PAIRS, describe_model, examples, given, inspected, listed, prepare, refused
 from support import tiny
-from support.launch import write_rows, zerotune
+from support.launch import metrics, write_rows, zerotune
 
 from zerotune.commands import shard
 from zerotune.config.data_options import ShardOptions
@@ -106,3 +106,12 @@ def test_the_command_writes_a_corpus_per_source(model, tmp_path, file_of):
     written = [tmp_path / "out" / path.stem / "metadata.json" for path in paths]
     assert examples(model, metadata_file=written) == examples(model, train_path=paths, mode="raw")
     zerotune("shard", **options).refused("not empty")
+
+
+def test_a_mix_of_shards_and_files_trains_alike_on_one_rank_and_two(llama, tmp_path, file_of, metadata):
+    options = {"model_name_or_path": llama, "metadata_file": metadata, "train_path": file_of({"text": "The sky."})}
+    options |= {"mix_probabilities": [0.25, 0.75], "global_batch_size": 4, "max_steps": 4, "precision": "fp32"}
+    for ranks in (2, 1):  # The two race for an empty cache.
+        zerotune("train", ranks=ranks, output_dir=tmp_path / str(ranks), cache_dir=tmp_path, **options).succeeded()
+    one, two = ([line["loss"] for line in metrics(tmp_path / name)] for name in "12")
+    assert len(one) == 4 and two == pytest.approx(one, rel=1e-4)

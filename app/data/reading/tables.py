@@ -21,7 +21,11 @@ def delimited_records(file: TextIO, path: Path, usual_separator: str, is_header:
     lines = (line for _, line in numbered_lines(file, path))
     top = list(itertools.islice(lines, LINES_ABOVE_HEADER + 1))
     skipped, separator = _find_header(top, usual_separator, is_header)
-    rows = csv.reader(itertools.chain(top[skipped:], lines), delimiter=separator, strict=True)
+    # If a space follows every separator, in the header too, then it is not part of the values.
+    sample = "".join(top[skipped:])
+    is_spaced = 0 < sample.count(separator) == sample.count(f"{separator} ") and separator in top[skipped]
+    body = itertools.chain(top[skipped:], lines)
+    rows = csv.reader(body, delimiter=separator, strict=True, skipinitialspace=is_spaced)
     header: list[str] = []
     place = Place(path, skipped + 1)
     try:

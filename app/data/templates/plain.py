@@ -50,7 +50,10 @@ class Seq2SeqTemplate(Template):
         super().__init__(tokenizer)
         self.stop_ids = distinct([tokenizer.eos_token_id])
         self.cue_length = len(self.wrapping[1])
-        self.target_wrapping = special_tokens_around(tokenizer, "text_target")
+        try:
+            self.target_wrapping = special_tokens_around(tokenizer, "text_target")
+        except KeyError:
+            raise UserError("The tokenizer needs a target language. Set tgt_lang in tokenizer_config.json.") from None
 
     def turns(self, conversation: Conversation) -> Iterator[Turn]:
         (before, after), (opening, closing) = self.wrapping, self.target_wrapping
