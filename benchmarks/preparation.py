@@ -111,6 +111,7 @@ def _be_measured(load: Callable[[Setting], Work], setting: Setting, pipe: Any) -
     pipe.send("imported")
     pipe.recv()
     pipe.send(work())
+    pipe.recv()
 
 
 def _memory(process: psutil.Process) -> int:
@@ -137,7 +138,8 @@ def measure(load: Callable[[Setting], Work], setting: Setting) -> dict[str, floa
     ours.send("go")
     while not ours.poll(SAMPLE_SECONDS):
         peak = max(peak, _memory(process))
-    result = ours.recv()
+    result, peak = ours.recv(), max(peak, _memory(process))
+    ours.send("measured")
     child.join()
     return result | {"megabytes": (peak - baseline) / 1e6}
 

@@ -1,5 +1,6 @@
 """The token cache: what it is keyed by, workers, races and damage."""
 
+import contextlib
 import fcntl
 import multiprocessing
 import os
@@ -8,6 +9,7 @@ import subprocess
 import sys
 import time
 
+import psutil
 import pytest
 from data_helpers import PAIRS, describe_model, examples, examples_of, prepare, refused
 from support import tiny
@@ -136,6 +138,31 @@ def test_a_killed_writer_blocks_nobody_and_leaves_nothing(model, file_of, folder
     assert list(folder.glob("*.partial"))
     assert len(examples(model, train_path=path, cache_dir=folder)) == 10
     assert not list(folder.glob("*.partial"))
+
+
+def stall(model, path, folder):
+    encode, parent = blocks._encode, os.getpid()
+    blocks.BLOCK_ROWS = 16
+    blocks._encode = lambda *arguments: encode(*arguments) if os.getpid() == parent else time.sleep(60)
+    prepare(model, train_path=path, cache_dir=folder, num_workers=2)
+
+
+def test_workers_end_with_a_killed_job(model, file_of, folder):
+    job = FORK.Process(target=stall, args=(model, file_of(*MANY), folder))
+    job.start()
+    while job.is_alive() and len(workers := psutil.Process(job.pid).children()) < 2:
+        time.sleep(0.02)
+    job.kill()
+    job.join()
+
+    def is_working(worker):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            return worker.status() != psutil.STATUS_ZOMBIE
+
+    deadline = time.monotonic() + 20
+    while any(map(is_working, workers)) and time.monotonic() < deadline:
+        time.sleep(0.02)
+    assert len(workers) == 2 and not any(map(is_working, workers))
 
 
 def test_a_race_without_locks(model, file_of, folder, start_writer, monkeypatch):
