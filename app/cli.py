@@ -1,6 +1,7 @@
 """The `zerotune` command. Heavy libraries load only after the options have been read."""
 
 import importlib
+import io
 import logging
 import os
 import sys
@@ -40,6 +41,8 @@ COMMANDS: dict[str, tuple[str, tuple[type, ...]]] = {
 def main(argv: list[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else argv
     status = 0
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         if argv[:1] in (["train"], ["eval"]):
             slurm.adopt_ranks()

@@ -15,7 +15,7 @@ def weight_offset(module: Any) -> int | None:
         is_named_so and [*module._parameters] == ["weight"] and len(inspect.signature(module.forward).parameters) == 1
     ):
         return None
-    size = getattr(module.weight, "ds_shape", getattr(module.weight, "shape", ()))
+    size: Any = getattr(module.weight, "ds_shape", getattr(module.weight, "shape", ()))
     if len(size) != 1 or _epsilon(module) is None:
         return None
     inputs, weight = torch.linspace(-1, 2, 2 * size[0]).view(1, 2, -1), torch.linspace(1, 2, size[0])
