@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import operator
 import statistics
 import tempfile
 from pathlib import Path
@@ -66,8 +67,10 @@ def workload(argv: list[str], steps: int, folder: Path) -> Workload:
 
 def print_table(results: dict[str, list[Measurement]]) -> None:
     ours = statistics.median(run.tokens_per_second for run in results["zerotune"])
-    print("| Trainer | Real tokens/s | Runs | zerotune is | Peak GB | First step done, s | First and last loss |")
-    print("| --- " * 7 + "|")
+    print(
+        "| Trainer | Real tokens/s | Runs | zerotune is | Peak GB | First step done, s | First and last loss | Largest gap |"
+    )
+    print("| --- " * 8 + "|")
     for name, runs in results.items():
         speeds = [run.tokens_per_second for run in runs]
         cells = [
@@ -78,6 +81,7 @@ def print_table(results: dict[str, list[Measurement]]) -> None:
             f"{max(run.peak_gigabytes for run in runs):.1f}",
             f"{statistics.median(run.seconds_to_first_step for run in runs):.0f}",
             f"{runs[0].losses[0]:.3f}, {runs[0].losses[-1]:.3f}",
+            f"{max(map(abs, map(operator.sub, runs[0].losses, results['zerotune'][0].losses))):.3f}",
         ]
         print(f"| {' | '.join(cells)} |")
 

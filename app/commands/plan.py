@@ -32,7 +32,7 @@ def run(given: Values) -> None:
         "packing": _packing(job, course, setting),
         "memory": [
             _memory(job, job.memory.at(stage, recompute))
-            for stage in (0, *job.memory.stages())
+            for stage in sorted({0, *job.memory.stages()})
             for recompute in (False, True)
             if stage or not options.engine.offload
         ],

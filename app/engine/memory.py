@@ -117,7 +117,10 @@ class MemoryModel:
 
     def stages(self) -> list[int]:
         """The fastest first: stage 1 reduces gradients once a step, later ones once a pack."""
-        return [1, 2] if self.options.tuning.load_in_4bit else [1, 2, 3]
+        engine, hardware = self.options.engine, self.hardware
+        # A lone CPU has nothing to shard, and ZeRO's copies take a tenth of its step.
+        is_lone_cpu = hardware.ranks == 1 and not (hardware.is_gpu or engine.offload or engine.precision == "fp16")
+        return [0] * is_lone_cpu + ([1, 2] if self.options.tuning.load_in_4bit else [1, 2, 3])
 
     def at(self, stage: int, recompute: bool | None) -> Setting:
         """Recomputes as little as lets a useful pack fit, then takes the largest pack that does."""

@@ -6,9 +6,12 @@ from typing import Any
 import torch
 from torch import nn
 
+from zerotune import ranks
 from zerotune.config.options import OptimizerOptions
-from zerotune.models.structure import blocks_of, depths
+from zerotune.models.structure import blocks_of, depths, size_of
 from zerotune.schedules import Schedule, layer_scale
+
+GROUP_ELEMENTS = 1 << 25  # on one rank
 
 
 def parameter_groups(model: nn.Module, options: OptimizerOptions) -> list[dict[str, Any]]:
@@ -19,7 +22,24 @@ def parameter_groups(model: nn.Module, options: OptimizerOptions) -> list[dict[s
             is_matrix = len(getattr(parameter, "ds_shape", parameter.shape)) > 1
             decay = options.weight_decay if is_matrix and "norm" not in name and not name.endswith("bias") else 0.0
             groups[decay, layer_scale(options.layer_decay, depth_of[parameter], blocks)].append(parameter)
-    return [{"params": group, "weight_decay": decay, "lr_scale": scale} for (decay, scale), group in groups.items()]
+    return [
+        {"params": part, "weight_decay": decay, "lr_scale": scale}
+        for (decay, scale), group in groups.items()
+        for part in _split(group)
+    ]
+
+
+def _split(group: list[nn.Parameter]) -> list[list[nn.Parameter]]:
+    """ZeRO makes an fp32 copy of one group's gradient at a time, so smaller groups need less memory."""
+    parts: list[list[nn.Parameter]] = []
+    room = 0
+    for parameter in group:
+        if size_of(parameter) > room:
+            parts.append([])
+            room = GROUP_ELEMENTS * ranks.count()
+        parts[-1].append(parameter)
+        room -= size_of(parameter)
+    return parts
 
 
 def adamw(model: nn.Module, options: OptimizerOptions, needs_guard: bool) -> torch.optim.AdamW:

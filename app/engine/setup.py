@@ -39,6 +39,8 @@ def start_engine(objective: Objective, config: dict[str, Any], options: Optimize
     is_fp32 = not (config["bf16"]["enabled"] or config["fp16"]["enabled"])
     optimizer = adamw(objective.model, options, needs_guard=stage == 0 and is_fp32)
     engine = initialize(objective, config, optimizer=optimizer, lr_scheduler=Scheduler(optimizer, schedule))
+    if stage == 0 and ranks.count() == 1:
+        engine.enable_backward_allreduce = False
     # At stage 0 in 16 bits, DeepSpeed has stepped once on zero gradients. That moved Adam's clock and decayed weights.
     for parameter, master in unsharded_masters(engine).items():
         optimizer.state.pop(master, None)
