@@ -103,3 +103,14 @@ def test_lora_learns_a_stop_token_that_pre_training_never_saw(tmp_path):
     zerotune("export", model_name_or_path=tmp_path / "out", output_dir=tmp_path / "merged").succeeded()
     for name in ("out", "merged"):
         assert zerotune("generate", model_name_or_path=tmp_path / name, prompt="The sky is").succeeded().out == "blue\n"
+
+
+def test_the_end_token_is_learnt_also_where_it_pads(tmp_path):
+    tokenizer = tiny.make_tokenizer(template=None)
+    tokenizer.pad_token = tokenizer.eos_token
+    base = tiny.write_model(tmp_path / "base", "bloom", tokenizer, pad_token_id=2)  # BLOOM trains on padded rows.
+    options = {"train_path": write_rows(tmp_path / "facts.jsonl", FACTS), "max_steps": 40, "learning_rate": 0.01}
+    zerotune(
+        "train", model_name_or_path=base, output_dir=tmp_path / "out", train_type="all", save_total_limit=1, **options
+    ).succeeded()
+    assert zerotune("generate", model_name_or_path=tmp_path / "out", prompt="The sky is").succeeded().out == "blue\n"

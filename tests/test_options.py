@@ -1,14 +1,17 @@
 """Flags, YAML and DeepSpeed files, and the errors that users meet."""
 
 import json
+import re
 import sys
 
 import pytest
-from support.launch import metrics, shell, zerotune
+from support.launch import ROOT, metrics, shell, zerotune
 
+from zerotune.cli import COMMANDS
 from zerotune.config.ds_file import presets, run_options
 from zerotune.config.options import RunOptions
 from zerotune.config.parsing import parse
+from zerotune.config.values import options_of
 from zerotune.errors import UserError
 
 
@@ -111,3 +114,21 @@ def test_help_and_option_errors_need_no_heavy_library():
 zerotune.cli.main(["--help"]), zerotune.cli.main(["train", "--sead", "1"])
 print({"torch", "numpy"} & {*sys.modules})"""
     assert shell(sys.executable, "-c", script).out.endswith("set()\n")
+
+
+def test_the_options_page_is_current():
+    assert shell(sys.executable, ROOT / "scripts/options_page.py").out == (ROOT / "docs/options.md").read_text()
+
+
+def test_the_docs_name_only_options_that_exist():
+    known = options_of(*(holder for _, holders in COMMANDS.values() for holder in holders)).keys() | {
+        "config",
+        "help",
+        "local_rank",
+    }
+    pages = [
+        ROOT / "README.md",
+        *(page for page in (ROOT / "docs").glob("*.md") if page.stem not in ("cluster", "speed")),
+    ]
+    named = {name for page in pages for name in re.findall(r"(?<![\w-])--([a-z]\w+)", page.read_text())}
+    assert named - known == {"logdir", "num_gpus"}

@@ -196,3 +196,14 @@ def test_a_save_in_format_1_still_resumes(tmp_path):
     zerotune("train", **options, output_dir=tmp_path / "anew").succeeded()
     folders = (fixture / "model", tmp_path / "anew/final", fixture / "run/final")
     assert update_error(*(weights_of(load(folder)) for folder in folders)) < 1e-3
+
+
+def always_overdue():
+    from zerotune.engine.saver import Saver
+
+    Saver.is_overdue = lambda _: os.environ["RANK"] == "1"
+
+
+def test_spare_saves_cover_long_gaps_and_do_not_pile_up(run):
+    zerotune("train", **run, ranks=2, max_steps=8, prepare=always_overdue).succeeded()
+    assert saves(run["output_dir"]) == ["epoch-1-step-3", "epoch-2-step-6", "epoch-3-step-7", "epoch-3-step-8"]

@@ -46,9 +46,8 @@ class Run:
         self.job, self.course, self.record, self.past, self.engine, self.feed = job, course, record, past, engine, feed
         self.folder, self.total = options.output.output_dir, course.length.total_steps
         self.standing = Standing(**past.state.get("progress", {}))
-        criterion = repr(
-            course.criterion and (course.criterion, [dataset.fingerprint for dataset in job.data.eval_sets])
-        )
+        sets = [dataset.fingerprint for dataset in job.data.eval_sets]
+        criterion = course.criterion and " ".join([course.criterion.score, *course.criterion.sets, *sets])
         if self.standing.criterion != criterion:  # Earlier scores do not compare with the coming ones.
             self.standing = Standing(past.step, self.standing.evaluated_step, criterion)
         self.saved = self.began = (past.step, self.standing.evaluated_step)
@@ -110,6 +109,8 @@ class Run:
             every = job.options.output.save_model_step or self.total
             if report.step % every == 0 or report.step % self.course.length.steps_per_epoch == 0:
                 self._save()
+            elif ranks.first(self.saver.is_overdue() or None):
+                self._save(is_spare=True)
 
     def _check(self) -> None:
         self.saver.poll()
@@ -175,11 +176,11 @@ class Run:
     def _current_save(self) -> Save:
         return Save.at(self.folder, self.course.steps.epoch(self.standing.step), self.standing.step)
 
-    def _save(self, goes_on: bool = True) -> None:
+    def _save(self, goes_on: bool = True, is_spare: bool = False) -> None:
         now = (self.standing.step, self.standing.evaluated_step)
         if self.standing.step and now != self.saved:
             state = {"run": asdict(self.record), "progress": asdict(self.standing), "logs": self.logs.sizes()}
-            self.saver.save(self._current_save(), state, self.logs.paths(), goes_on)
+            self.saver.save(self._current_save(), state | {"is_spare": is_spare}, self.logs.paths(), goes_on)
             self.saved = now
             self.stopper.skip_gap()
         if not goes_on:

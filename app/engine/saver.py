@@ -18,6 +18,7 @@ from zerotune.config.options import OutputOptions
 from zerotune.engine import durable, optimizer_state, saves
 from zerotune.engine.fragments import unsharded_masters
 from zerotune.engine.hardware import host_memory
+from zerotune.engine.memory import MASTER_BYTES
 from zerotune.engine.output_dir import FINAL, write_failure
 from zerotune.engine.saves import RESUME, Save
 from zerotune.errors import ReportedError
@@ -27,7 +28,8 @@ from zerotune.models.writing import saved_tensors, write_model
 
 # Until a save has been timed: a slow shared filesystem, in bytes a second.
 ASSUMED_DISK_SPEED = 200e6
-STATE_BYTES = 12  # per trained parameter
+# A kill should cost at most this many seconds, if saving that often takes under a twentieth of the time.
+LONGEST_UNSAVED = 1800
 
 
 class Saver:
@@ -44,9 +46,10 @@ class Saver:
         assert options.output_dir and options.save_dtype
         self.engine, self.model, self.companions, self.neighbours = engine, model, companions, neighbours
         self.folder, self.limit, self.dtype = options.output_dir, options.save_total_limit, DTYPES[options.save_dtype]
-        size = STATE_BYTES * count_parameters(model, trainable_only=True)
+        size = MASTER_BYTES * count_parameters(model, trainable_only=True)
         size += self.dtype.itemsize * sum(map(size_of, saved_tensors(model).values()))
         self.seconds = seconds or 1 + size / ASSUMED_DISK_SPEED
+        self.last_started = time.monotonic()
         self.group = ranks.new_host_group()
         self.thread = ThreadPoolExecutor(1)
         self.pending: Future[None] | None = None
@@ -54,7 +57,7 @@ class Saver:
     def save(self, save: Save, state: dict[str, Any], logs: list[Path], goes_on: bool) -> None:
         """All ranks call this. `logs` are flushed with the save. Unless training `goes_on`, it is whole on return."""
         self.wait()
-        started = time.monotonic()
+        started = self.last_started = time.monotonic()
         aside = ranks.first(durable.aside_of(save.path) if ranks.rank() == 0 else None)
         assert aside
         weights, pieces = self._collect_weights(), optimizer_state.own_pieces(self.engine)
@@ -66,6 +69,9 @@ class Saver:
         self.pending = self.thread.submit(self._write, save, aside, weights, pieces, state, logs, started)
         if not overlaps:
             self.wait()
+
+    def is_overdue(self) -> bool:
+        return time.monotonic() - self.last_started > max(LONGEST_UNSAVED, 20 * self.seconds)
 
     def poll(self) -> None:
         """Raises the error of a save that has failed."""

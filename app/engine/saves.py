@@ -67,12 +67,15 @@ def prune(folder: Path, step: int, limit: int | None, best: str | None) -> None:
         link = durable.aside_of(folder / BEST)
         link.symlink_to(best)
         link.rename(folder / BEST)
-    whole = 0
-    for age, save in enumerate(save for save in saves_in(folder) if save.step <= step):
-        if limit and age >= limit and save.path.name != best:
+    kept = resumable = 0
+    for save in (save for save in saves_in(folder) if save.step <= step):
+        has_state = (save.path / RESUME).is_dir()
+        is_needed = has_state and resumable < RESUMABLE_SAVES
+        is_spent = has_state and not is_needed and save.state().get("is_spare")
+        if (is_spent or kept == limit) and save.path.name != best:
             durable.remove(save.path, within=folder)
-        elif (save.path / RESUME).is_dir():
-            if whole >= RESUMABLE_SAVES:
-                durable.remove(save.path / RESUME, within=folder)
-            else:
-                whole += not save.damage()
+            continue
+        if has_state and not is_needed:
+            durable.remove(save.path / RESUME, within=folder)
+        if not (is_needed and save.damage()):
+            kept, resumable = min(kept + 1, limit or kept + 1), resumable + is_needed
