@@ -14,6 +14,8 @@ STOP_FILE = "STOP"
 LAUNCHERS = {"deepspeed", "ds", "deepspeed.launcher.launch", "torchrun", "torch.distributed.run"}
 # For a step or save that is slower than any before, and for exiting: this share of the time limit, within bounds.
 MARGIN_SHARE, LEAST_MARGIN, MOST_MARGIN = 0.05, 3, 120
+# After the ranks have ended, the batch script reads the status, perhaps in a new container, and requeues.
+REQUEUE_SECONDS = 15
 
 
 class Stop(NamedTuple):
@@ -73,7 +75,7 @@ class Stopper:
         if time_limit:
             self.deadlines["--time_limit"] = _process.started + time_limit
         if ranks.rank() == 0 and (left := slurm.seconds_left()) is not None:
-            self.deadlines["Slurm's time limit"] = time.monotonic() + left
+            self.deadlines["Slurm's time limit"] = time.monotonic() + left - REQUEUE_SECONDS
         self.checked = time.monotonic()
         self.gaps: list[float] = []
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
