@@ -3,9 +3,12 @@
 import contextlib
 import functools
 import os
+import socket
 import sys
 from datetime import timedelta
 from typing import Any, TypeVar
+
+import psutil
 
 from zerotune.errors import ReportedError
 
@@ -50,12 +53,27 @@ def connect() -> Any:
 
     for name, value in (("RANK", rank()), ("WORLD_SIZE", count()), ("LOCAL_RANK", local_rank())):
         os.environ[name] = str(value)
+    if count() > 1 and (interface := _interface_to_master()):
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
     accelerator = get_accelerator()
     accelerator.set_device(local_rank())
     # A lone rank needs no port, so it cannot collide with another job.
     store = dist.HashStore() if count() == 1 else None
     dist.init_process_group(accelerator.communication_backend_name(), store=store, rank=rank(), world_size=count())
     return new_host_group()
+
+
+def _interface_to_master() -> str | None:
+    """Gloo tells other hosts the address of this one's name. Many systems make that a loopback address: a hang."""
+    with contextlib.suppress(OSError):
+        if not socket.gethostbyname(socket.gethostname()).startswith("127."):
+            return None
+    with contextlib.suppress(OSError), socket.socket(type=socket.SOCK_DGRAM) as probe:
+        probe.connect((os.environ.get("MASTER_ADDR", "localhost"), 1))  # Picks a route, and sends nothing.
+        for name, entries in psutil.net_if_addrs().items():
+            if probe.getsockname()[0] in (entry.address for entry in entries):
+                return name
+    return None
 
 
 def new_host_group() -> Any:
