@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+import signal
 import socket
 import sys
 from datetime import timedelta
@@ -128,6 +129,8 @@ def disconnect() -> None:
     if connect.cache_info().currsize:
         import torch.distributed as dist
 
+        if count() > 1:  # A slower rank keeps its own exit status, which would turn into 143.
+            signal.signal(signal.SIGTERM, signal.SIG_IGN)
         dist.barrier(group=connect())
         dist.destroy_process_group()
         connect.cache_clear()

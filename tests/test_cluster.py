@@ -59,6 +59,12 @@ def test_a_failed_task_ends_the_job_whatever_status_an_earlier_job_left(head, jo
     assert zerotune("status", **job).out.startswith("stopped, wants more time:")
 
 
+def test_a_mistake_ends_the_job_with_status_2(head):
+    submit = ["sbatch", "--wait", "--nodes=2", "--output=job.log", ROOT / "launch/train.sbatch"]
+    assert head.attempt(*submit, "--lerning_rate", 1).returncode == 2
+    assert (head.folder / "job.log").read_text().count("Did you mean --learning_rate?") == 1
+
+
 def test_a_cancelled_job_saves_and_stays_ended(head, job):
     folder = job["output_dir"]
     batch = BatchJob(head, ["--nodes=1"], paced(1), **job, max_steps=10**6)
@@ -100,7 +106,7 @@ def test_a_hostfile_launch_on_two_hosts_with_a_cache_each(tmp_path, job):
     require("pdsh", "ssh", "sshd")
     addresses = {"left": "10.0.0.1", "right": "10.0.0.2"}
     (tmp_path / "hostfile").write_text("left slots=1\nright slots=1\n")
-    (tmp_path / ".deepspeed_env").write_text(f"HF_HUB_OFFLINE=1\nXDG_CACHE_HOME={tmp_path / 'cache'}\n")
+    (tmp_path / ".deepspeed_env").write_text("HF_HUB_OFFLINE=1\n")
     # As on Debian and Ubuntu, each host knows its own name as a loopback address.
     with (
         Host("left", tmp_path, addresses | {"left": "127.0.1.1"}) as left,
@@ -110,8 +116,9 @@ def test_a_hostfile_launch_on_two_hosts_with_a_cache_each(tmp_path, job):
         for host in (left, right):
             host.run("mkdir", "-p", "cache", f"{host.name}-cache")
             host.run("mount", "--bind", f"{host.name}-cache", "cache")
-        left.run("deepspeed", "--hostfile=hostfile", ROOT / "launch/train.py", *flags(**job))
+        left.run("deepspeed", "--hostfile=hostfile", ROOT / "launch/train.py", *flags(**job, cache_dir="cache"))
     assert_finished(job["output_dir"], 3, ranks=2)
+    assert [len(list(tmp_path.glob(f"{name}-cache/*.tokens"))) for name in addresses] == [1, 1]
 
 
 def test_torchrun(job):
