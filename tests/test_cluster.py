@@ -44,7 +44,8 @@ def test_the_batch_script_requeues_at_its_time_limit_and_finishes(head, job):
     stopped = status(folder)
     assert 0 < stopped["step"] < 24 and "Slurm's time limit" in stopped["message"]
 
-    batch.update("TimeLimit=10", "StartTime=now")  # A requeued job would wait two minutes.
+    # A requeued job would wait two minutes. With no wait at all, its node takes it for the one just ended.
+    batch.update("TimeLimit=10", "StartTime=now+3")
     batch.wait_until(batch.has_ended)
     assert batch.outcome() == ("COMPLETED", 1), batch.output()
     assert_finished(folder, 24, ranks=2)

@@ -163,7 +163,7 @@ class BatchJob:
 
     def outcome(self):
         """Its state, and how often it was requeued, once it has ended or waits to run again."""
-        self.wait_until(lambda: self.has_ended() or self["Reason"] == "BeginTime")
+        self.wait_until(lambda: self.has_ended() or (self["JobState"], self["Reason"]) == ("PENDING", "BeginTime"))
         return self["JobState"], int(self["Restarts"])
 
 
