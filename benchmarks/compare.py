@@ -67,9 +67,7 @@ def workload(argv: list[str], steps: int, folder: Path) -> Workload:
 
 def print_table(results: dict[str, list[Measurement]]) -> None:
     ours = statistics.median(run.tokens_per_second for run in results["zerotune"])
-    print(
-        "| Trainer | Real tokens/s | Runs | zerotune is | Peak GB | First step done, s | First and last loss | Largest gap |"
-    )
+    print("| Trainer | Real tokens/s | Runs | zerotune is | Peak GB | First step, s | Losses | Largest gap |")
     print("| --- " * 8 + "|")
     for name, runs in results.items():
         speeds = [run.tokens_per_second for run in runs]

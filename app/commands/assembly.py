@@ -10,10 +10,10 @@ from zerotune import ranks
 from zerotune.commands.planning import Job
 from zerotune.data.packs import Layout
 from zerotune.engine.feed import Feed
-from zerotune.engine.hardware import keep_freed_memory
 from zerotune.engine.memory import Setting
 from zerotune.engine.selfcheck import choose_route
 from zerotune.errors import UserError
+from zerotune.models.allocator import keep_freed_memory
 from zerotune.models.loading import DTYPES, load_base
 from zerotune.models.recompute import recompute_top_blocks
 from zerotune.models.structure import most_pack_tokens

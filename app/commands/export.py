@@ -15,6 +15,7 @@ from zerotune.config.values import Values, build
 from zerotune.engine import durable
 from zerotune.errors import ReportedError, UserError
 from zerotune.models import chatglm
+from zerotune.models.allocator import frugal_loading
 from zerotune.models.files import read_file, read_json, stored_weights
 from zerotune.models.loading import DTYPES, load_base
 from zerotune.models.source import NOTES_FILE, ModelSource
@@ -66,10 +67,11 @@ def run(given: Values) -> None:
 @torch.no_grad()
 def _merged_model(source: ModelSource, dtype: str) -> Any:
     source = replace(source, wants_pair_head=any("seq_relationship" in name for name, _ in stored_weights(source.base)))
-    if source.notes.get("load_in_4bit"):  # The adapter has learnt to suit the rounded weights.
-        model = load_base(source, dtype, quantised_on=torch.device("cpu")).dequantize(dtype=DTYPES[dtype])
-    else:
-        model = load_base(source, dtype)
+    with frugal_loading():
+        if source.notes.get("load_in_4bit"):  # The adapter has learnt to suit the rounded weights.
+            model = load_base(source, dtype, quantised_on=torch.device("cpu")).dequantize(dtype=DTYPES[dtype])
+        else:
+            model = load_base(source, dtype)
     model = merged(model, source) if source.adapter else model
     for name, weight in model.named_parameters():
         weight.data = weight.data.to(DTYPES[dtype])

@@ -14,8 +14,9 @@ from zerotune.config.data_options import DataOptions
 from zerotune.config.options import GenerateOptions, ModelOptions
 from zerotune.config.values import Values, build
 from zerotune.data.templates import Template
-from zerotune.engine.hardware import Hardware, keep_freed_memory
+from zerotune.engine.hardware import Hardware
 from zerotune.errors import UserError
+from zerotune.models.allocator import keep_freed_memory
 from zerotune.models.generation import Generator, batches_by_length
 from zerotune.models.loading import DTYPES, load_base
 from zerotune.models.source import ModelSource

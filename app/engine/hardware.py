@@ -1,8 +1,6 @@
 """What the machine offers, and how to make the most of its cores and allocator."""
 
-import ctypes
 import os
-import platform
 import re
 import resource
 import socket
@@ -17,7 +15,6 @@ import torch
 from zerotune import ranks
 from zerotune.errors import UserError
 
-M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4
 # Dense 16-bit teraflops from the maker's data sheets, by a part of the device's name. The first match counts.
 PEAK_TERAFLOPS = {
     "B200": 2250, "H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "A100": 312,
@@ -104,11 +101,3 @@ def share_cores() -> None:
     rivals = ranks.gather((socket.gethostname(), cores)).count((socket.gethostname(), cores))
     if "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(max(1, min(torch.get_num_threads(), len(cores)) // rivals))
-
-
-def keep_freed_memory() -> None:
-    """By default glibc hands large tensors back to the system, and each new one faults its pages in again."""
-    if platform.libc_ver()[0] == "glibc":
-        libc = ctypes.CDLL(None)
-        libc.mallopt(M_MMAP_MAX, 0)
-        libc.mallopt(M_TRIM_THRESHOLD, 2**31 - 1)

@@ -1,27 +1,23 @@
 """Loads a model's weights: whole, or straight into ZeRO-3 shards."""
 
 import copy
-import ctypes
 import importlib.util
-import mmap
-import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 from transformers import BitsAndBytesConfig
 from transformers.integrations.deepspeed import HfDeepSpeedConfig, unset_hf_deepspeed_config
 
 from zerotune.errors import UserError
 from zerotune.models import chatglm
+from zerotune.models.allocator import frugal_loading
 from zerotune.models.files import reading, stored_weights
 from zerotune.models.source import ModelSource
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-MADV_PAGEOUT = 21
 
 
 def load_base(
@@ -45,10 +41,9 @@ def load_base(
         if zero3_config:
             sharding = HfDeepSpeedConfig(zero3_config)  # transformers shards for as long as this lives.
             stack.callback(lambda _: unset_hf_deepspeed_config(), sharding)
+            stack.enter_context(frugal_loading())
         if source.is_new:
             return source.auto_class.from_config(**settings)
-        if zero3_config and sys.platform == "linux":
-            stack.enter_context(_ForgetCopiedPages())
         try:
             model, report = source.auto_class.from_pretrained(
                 source.base,
@@ -103,18 +98,3 @@ def gathered(parameters: Iterable[Tensor], writing: bool = False) -> AbstractCon
     from deepspeed import zero
 
     return zero.GatheredParameters(sharded, modifier_rank=0 if writing else None)
-
-
-class _ForgetCopiedPages(TorchFunctionMode):
-    """Rank 0 maps the checkpoint into memory, and would have all of it resident by the end of loading."""
-
-    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
-        sources = args[1:2] if func is Tensor.copy_ else args[0] if func in (torch.stack, torch.cat) else ()
-        for source in sources:
-            # Memory that torch does not own cannot be resized.
-            if isinstance(source, Tensor) and source.is_cpu and not source.untyped_storage().resizable():
-                offset = source.data_ptr() % mmap.PAGESIZE
-                start, length = ctypes.c_void_p(source.data_ptr() - offset), ctypes.c_size_t(source.nbytes + offset)
-                ctypes.CDLL(None).madvise(start, length, MADV_PAGEOUT)
-        return result
