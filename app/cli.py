@@ -1,5 +1,6 @@
 """The `zerotune` command. Heavy libraries load only after the options have been read."""
 
+import gc
 import importlib
 import io
 import logging
@@ -78,7 +79,12 @@ def _run(argv: list[str]) -> None:
         given = parse(argv[1:], command, description, *holders)
         if command == "train":
             stopping.note_start()
-        importlib.import_module(f"zerotune.commands.{command}").run(given)
+        # The libraries make a million objects that live for good. Looking for garbage among them takes a second.
+        gc.disable()
+        module = importlib.import_module(f"zerotune.commands.{command}")
+        gc.freeze()
+        gc.enable()
+        module.run(given)
 
 
 def _quieten_libraries() -> None:

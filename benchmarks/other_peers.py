@@ -5,6 +5,7 @@ from pathlib import Path
 
 from datasets import Dataset, DatasetDict
 from trainers import TUNED_ALLOCATOR, Measurement, Workload, flags, measure, trainer_options
+from transformers import AutoTokenizer
 
 
 def _shared_options(work: Workload, steps: int, setting: dict[str, object]) -> dict[str, object]:
@@ -38,11 +39,14 @@ def run_llamafactory(venv: Path, work: Workload, steps: int, setting: dict[str, 
 
 def run_swift(venv: Path, work: Workload, steps: int, setting: dict[str, object]) -> Measurement:
     stored = work.rows.parent.with_name("swift.jsonl")
+    decode = AutoTokenizer.from_pretrained(work.model).decode
     with stored.open("w") as file:
-        for row in _rows(work):  # It takes token ids in the place of a message's text.
+        for row in _rows(work):  # It takes only text. Its empty template adds nothing but the end token.
             split = row["labels"].count(-100)
-            parts = {"user": row["input_ids"][:split], "assistant": row["input_ids"][split:]}
-            file.write(json.dumps({"messages": [{"role": role, "content": ids} for role, ids in parts.items()]}) + "\n")
+            parts = {"user": row["input_ids"][:split], "assistant": row["input_ids"][split:-1]}
+            file.write(
+                json.dumps({"messages": [{"role": role, "content": decode(ids)} for role, ids in parts.items()]}) + "\n"
+            )
     options = _shared_options(work, steps, setting) | {
         "model": work.model,
         "use_hf": True,

@@ -71,6 +71,7 @@ def main() -> None:
     else:
         collator = transformers.DataCollatorForSeq2Seq(tokenizer, pad_to_multiple_of=arguments.pad_to_multiple_of)
         trainer = transformers.Trainer(**common, data_collator=collator)
+        trainer.model_accepts_loss_kwargs = False  # These models take the step's label count, and ignore it.
     if task.evaluate:
         started = time.perf_counter()
         print(json.dumps({"loss": trainer.evaluate()["eval_loss"], "seconds": time.perf_counter() - started}))
