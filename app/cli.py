@@ -42,6 +42,8 @@ COMMANDS: dict[str, tuple[str, tuple[type, ...]]] = {
 def main(argv: list[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else argv
     status = 0
+    # Or transformers would run code from the hub, and swap it into the model at each evaluation, past the self-check.
+    os.environ["USE_HUB_KERNELS"] = "NO"
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
