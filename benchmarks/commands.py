@@ -31,18 +31,14 @@ def main() -> None:
         trained = flags(model_name_or_path=folder / "run")
         print(f"export: {seconds('export', *trained, '--output_dir', folder / 'merged')}")
         for count in (SMALL_ROWS, ANSWERED_ROWS):
-            print(
-                f"eval, {count} rows: {seconds('eval', *trained, *flags(eval_path=files[count], cache_dir=folder / 'cache'))}"
-            )
-            print(
-                f"generate, {count} rows of 64 tokens: {seconds('generate', *trained, *flags(input_path=files[count], max_new_tokens=64))}"
-            )
+            scored = flags(eval_path=files[count], cache_dir=folder / "cache")
+            answered = flags(input_path=files[count], max_new_tokens=64)
+            print(f"eval, {count} rows: {seconds('eval', *trained, *scored)}")
+            print(f"generate, {count} rows of 64 tokens: {seconds('generate', *trained, *answered)}")
         for count in (SMALL_ROWS, COPIES * len(rows)):
-            source = [*data, *flags(train_path=files[count])]
+            source = [*data, *flags(train_path=files[count], output_dir=folder / str(count))]
             print(f"plan, {count:,} rows: {seconds('plan', *source)}, and from the cache {seconds('plan', *source)}")
-            print(
-                f"shard, {count:,} rows from the cache: {seconds('shard', *source, '--output_dir', folder / str(count))}"
-            )
+            print(f"shard, {count:,} rows from the cache: {seconds('shard', *source)}")
 
 
 if __name__ == "__main__":

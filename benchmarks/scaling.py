@@ -1,4 +1,4 @@
-"""Speed by the size of a step, as a share of this machine's matrix-product rate; and the cost of planning for many ranks."""
+"""Speed by the size of a step, its share of the matrix-product rate, and the cost of planning for many ranks."""
 
 import json
 import statistics
@@ -49,10 +49,8 @@ def main() -> None:
         tokens, computed, labels, seconds = (
             sum(line[name] for line in lines) for name in ("tokens", "computed_tokens", "label_tokens", "seconds")
         )
-        print(
-            f"| {rows} | {tokens / seconds:.0f} | {job.memory.shape.operations(computed, labels) / seconds / rate:.0%} |",
-            flush=True,
-        )
+        share = job.memory.shape.operations(computed, labels) / seconds / rate
+        print(f"| {rows} | {tokens / seconds:.0f} | {share:.0%} |", flush=True)
 
     assert job.data.steps
     units = [unit for step in range(1, RANKS + 1) for unit in job.sketch.units(job.data.steps[step], step)]

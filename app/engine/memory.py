@@ -6,16 +6,18 @@ from zerotune.config.ds_config import BUCKET_ELEMENTS, LIVE_ELEMENTS
 from zerotune.config.options import RunOptions
 from zerotune.data.balance import Packer
 from zerotune.engine.hardware import Hardware
+from zerotune.engine.optimizer import GROUP_ELEMENTS
 from zerotune.engine.shape import Shape
 from zerotune.models.head import CPU_LOGITS, GPU_LOGITS
 from zerotune.models.tiles import KEPT_PAIRS
 from zerotune.objectives.base import Objective
 
-USABLE_SHARE = 0.85  # The rest allows for this model's error, and for fragmentation.
+USABLE_SHARE = 0.85  # The rest allows for this model's error.
 # Larger packs are no faster, and smaller ones than these are slower than recomputing.
 CPU_PACK_TOKENS, GPU_PACK_TOKENS = 1024, 16384
 CPU_LEAST_TOKENS, GPU_LEAST_TOKENS = 128, 1024
-PROCESS_BYTES, CUDA_BYTES = 0.6e9, 1e9  # the libraries, before any model
+PROCESS_BYTES, CUDA_BYTES = 0.72e9, 1e9  # the libraries, before any model
+WITH_HOLES = 1.2  # Activations come and go in many sizes, and leave holes between them.
 MASTER_BYTES = 12  # fp32 weight and two moments
 FOUR_BIT_BYTES = 0.5 + 4 / 64  # with a scale for every 64 weights
 
@@ -56,10 +58,15 @@ class MemoryModel:
             weights = (0 if self._offloads else weights / ranks) + value * gathered
         masters = 0 if self._offloads else (MASTER_BYTES - 4 * (stage == 0 and value == 4)) * own
         gradients = value * (shape.trainable if stage < 2 else 0 if self._offloads else own)
-        bucket = value * min(shape.trainable, BUCKET_ELEMENTS) * (stage >= 2)
-        stepping = 0 if self._offloads or (stage == 0 and value == 4) else 4 * own
+        bucket = value * min(shape.trainable, BUCKET_ELEMENTS) * (stage > 0)
+        # ZeRO flattens one group's gradient at a time and widens it to fp32. Stage 0 widens all at once.
+        stepping = (
+            (value + 4) * min(own, max(GROUP_ELEMENTS, shape.hidden * shape.vocabulary))
+            if stage
+            else 4 * own * (value == 2)
+        )
         held = (CUDA_BYTES if self.hardware.is_gpu else PROCESS_BYTES) + weights + masters + gradients + bucket
-        return held + max(stepping, self._activation_bytes(setting))
+        return held + max(stepping * (not self._offloads), WITH_HOLES * self._activation_bytes(setting))
 
     def _activation_bytes(self, setting: Setting) -> float:
         shape, value, on_gpu = self.shape, self._value, self.hardware.is_gpu
