@@ -42,14 +42,13 @@ COMMANDS: dict[str, tuple[str, tuple[type, ...]]] = {
 def main(argv: list[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else argv
     status = 0
-    # Or transformers would run code from the hub, and swap it into the model at each evaluation, past the self-check.
-    os.environ["USE_HUB_KERNELS"] = "NO"
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         if argv[:1] in (["train"], ["eval"]):
             slurm.adopt_ranks()
         _quieten_libraries()
+        _configure_libraries()
         _run(argv)
     except ReportedError as error:
         agreed = ranks.agree_on(error)
@@ -87,6 +86,14 @@ def _run(argv: list[str]) -> None:
         gc.freeze()
         gc.enable()
         module.run(given)
+
+
+def _configure_libraries() -> None:
+    # Or transformers would run code from the hub, and swap it into the model at each evaluation, past the self-check.
+    os.environ["USE_HUB_KERNELS"] = "NO"
+    # A CPU keeps a kernel for each of the last 1,024 matrix shapes, in half a gigabyte. Packs seldom repeat a shape.
+    for name in ("LRU_CACHE_CAPACITY", "ONEDNN_PRIMITIVE_CACHE_CAPACITY"):
+        os.environ.setdefault(name, "256")
 
 
 def _quieten_libraries() -> None:

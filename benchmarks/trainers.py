@@ -13,6 +13,7 @@ from pathlib import Path
 import psutil
 import torch
 
+from zerotune.config.derived import DEFAULT_WARMUP_RATIO
 from zerotune.config.options import RunOptions
 
 COMMANDS = Path(sys.executable).parent
@@ -68,6 +69,7 @@ def trainer_options(work: Workload, steps: int, setting: dict[str, object]) -> d
         "max_steps": steps,
         "learning_rate": work.options.optimizer.learning_rate,
         "lr_scheduler_type": "cosine",
+        "warmup_steps": int(DEFAULT_WARMUP_RATIO * steps),
         "bf16": work.options.engine.precision == "bf16",
         "fp16": work.options.engine.precision == "fp16",
         "use_cpu": not work.on_gpu,

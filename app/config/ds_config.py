@@ -22,6 +22,7 @@ def ds_config(
             "reduce_bucket_size": min(max(1, trainable), BUCKET_ELEMENTS),
             "overlap_comm": on_gpu and stage >= 2,
         },
+        "timers": {"throughput": {"enabled": False}},  # It waits for the GPU before every pack.
         # Halve the scale at the first overflow: the step is tried again at once.
         "fp16": {"initial_scale_power": 16, "hysteresis": 1, "loss_scale_window": 200, "min_loss_scale": 1},
     }
