@@ -55,7 +55,7 @@ def main(argv: list[str] | None = None) -> int:
         ranks.say(f"zerotune: error: {agreed}")
         status = agreed.status
     except KeyboardInterrupt:
-        return 130
+        os._exit(130)  # Threads may be waiting for other ranks.
     except BrokenPipeError:  # The reader, such as `head`, has seen enough.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141

@@ -6,6 +6,7 @@ import os
 import signal
 import socket
 import sys
+import threading
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -17,6 +18,7 @@ T = TypeVar("T")
 
 # One rank may read data or write weights for long while the others wait.
 PATIENCE = timedelta(days=1)
+LOST_PEER = "ends, because another rank has. If none reports an error, the system killed one, often for memory."
 
 
 class AgreedError(ReportedError):
@@ -57,11 +59,33 @@ def connect() -> Any:
     if count() > 1 and (interface := _interface_to_master()):
         os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
     accelerator = get_accelerator()
-    accelerator.set_device(local_rank())
+    accelerator.set_device(local_rank() % max(1, accelerator.device_count()))  # Too many ranks are reported later.
     # A lone rank needs no port, so it cannot collide with another job.
     store = dist.HashStore() if count() == 1 else None
     dist.init_process_group(accelerator.communication_backend_name(), store=store, rank=rank(), world_size=count())
+    if count() > 1:
+        _lifeline()
     return new_host_group()
+
+
+@functools.cache
+def _lifeline() -> tuple[Any, threading.Thread]:
+    """Ends this rank when the next one's socket closes. A rank that waits inside NCCL would not notice for minutes."""
+    import torch
+    import torch.distributed as dist
+
+    def wait_for_goodbye() -> None:
+        try:
+            dist.recv(torch.zeros(1), (rank() + 1) % count(), group)
+        except RuntimeError:
+            with contextlib.suppress(OSError):
+                print(f"zerotune: Rank {rank()} {LOST_PEER}", file=sys.stderr, flush=True)
+            os._exit(1)
+
+    group = dist.new_group(backend="gloo", timeout=timedelta(days=3650))
+    thread = threading.Thread(target=wait_for_goodbye, daemon=True)
+    thread.start()
+    return group, thread
 
 
 def _interface_to_master() -> str | None:
@@ -127,10 +151,15 @@ def agree_on(error: ReportedError) -> ReportedError:
 def disconnect() -> None:
     """Leaves together: a launcher kills the remaining ranks as soon as one exits with an error."""
     if connect.cache_info().currsize:
+        import torch
         import torch.distributed as dist
 
-        if count() > 1:  # A slower rank keeps its own exit status, which would turn into 143.
-            signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        if count() > 1:
+            signal.signal(signal.SIGTERM, signal.SIG_IGN)  # A slower rank keeps its exit status, which would be 143.
+            group, thread = _lifeline()
+            dist.send(torch.zeros(1), (rank() - 1) % count(), group)
+            thread.join()
+            _lifeline.cache_clear()
         dist.barrier(group=connect())
         dist.destroy_process_group()
         connect.cache_clear()

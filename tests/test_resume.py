@@ -145,7 +145,7 @@ def test_a_finished_run_says_so_refuses_changes_and_trains_for_longer(tmp_path, 
     assert final_bytes(folder) != before
 
 
-@pytest.mark.parametrize("name", ["resume/rank-00000.safetensors", "resume/state.json"])
+@pytest.mark.parametrize("name", ["resume/rank-00000-0.safetensors", "resume/state.json"])
 def test_a_truncated_file_costs_the_steps_since_the_save_before(run, name):
     run |= {"max_steps": 5, "save_model_step": 2}
     folder = run["output_dir"]

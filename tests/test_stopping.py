@@ -87,6 +87,17 @@ def a_bug():
     spoil(lambda loss: loss.no_such_thing, {2})
 
 
+def a_bug_while_the_other_rank_is_stuck():
+    a_bug()
+    from zerotune.engine import loop
+
+    take_step = loop._take_step
+    if os.environ["RANK"] == "0":
+        loop._take_step = lambda engine, *rest: (
+            time.sleep(999) if engine.lr_scheduler.taken else take_step(engine, *rest)
+        )
+
+
 def too_much_memory():
     spoil(lambda _: torch.empty(1 << 46), {2})
 
@@ -109,7 +120,14 @@ def test_a_run_of_overflows_stops_with_the_cause(job):
     assert status(job["output_dir"])["state"] == "failed"
 
 
-@pytest.mark.parametrize(("failure", "words"), [(a_bug, "no_such_thing"), (too_much_memory, "--pack_tokens")])
+@pytest.mark.parametrize(
+    ("failure", "words"),
+    [
+        (a_bug, "no_such_thing"),
+        (a_bug_while_the_other_rank_is_stuck, "no_such_thing"),
+        (too_much_memory, "--pack_tokens"),
+    ],
+)
 def test_when_one_rank_fails_all_end_with_its_error(job, failure, words):
     result = zerotune("train", ranks=2, prepare=failure, **job)
     assert result.statuses == [1, 1] and result.err.count("zerotune: error: Rank 1") == 1 and words in result.err

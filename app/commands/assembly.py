@@ -36,8 +36,9 @@ def load(job: Job) -> tuple[Any, Objective]:
     model = load_base(
         job.source,
         options.engine.precision,
+        job.memory.hardware.device,
+        options.tuning.load_in_4bit,
         job.ds_config if options.engine.zero_stage == 3 else None,
-        job.memory.hardware.device if options.tuning.load_in_4bit else None,
     )
     ranks.check_in()
     special_ids = []
@@ -68,7 +69,8 @@ def route(job: Job, objective: Objective, engine: Any | None) -> Routed:
     if options.data.objective == "dpo" and layout is Layout.SINGLE:
         raise UserError(f"Preference tuning needs two rows in one pass, which this model cannot take ({refusals[-1]}).")
 
-    setting = replace(job.memory, keeps_logits=not objective.route.chunked_head).choose()
+    is_eager = layout is not Layout.TREE and objective.own_attention == "eager"
+    setting = replace(job.memory, keeps_logits=not objective.route.chunked_head, keeps_all_scores=is_eager).choose()
     setting = replace(setting, pack_tokens=min(setting.pack_tokens, most_pack_tokens(job.source.config) or 2**31))
     granularity = options.engine.recompute_granularity
     if granularity == "core_attn" and layout is Layout.TREE:

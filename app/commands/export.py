@@ -67,11 +67,10 @@ def run(given: Values) -> None:
 @torch.no_grad()
 def _merged_model(source: ModelSource, dtype: str) -> Any:
     source = replace(source, wants_pair_head=any("seq_relationship" in name for name, _ in stored_weights(source.base)))
+    in_4bit = source.notes.get("load_in_4bit", False)  # Such an adapter has learnt to suit the rounded weights.
     with frugal_loading():
-        if source.notes.get("load_in_4bit"):  # The adapter has learnt to suit the rounded weights.
-            model = load_base(source, dtype, quantised_on=torch.device("cpu")).dequantize(dtype=DTYPES[dtype])
-        else:
-            model = load_base(source, dtype)
+        model = load_base(source, dtype, torch.device("cpu"), in_4bit)
+    model = model.dequantize(dtype=DTYPES[dtype]) if in_4bit else model
     model = merged(model, source) if source.adapter else model
     for name, weight in model.named_parameters():
         weight.data = weight.data.to(DTYPES[dtype])

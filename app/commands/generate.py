@@ -56,7 +56,7 @@ def run(given: Values) -> None:
 def _generator(source: ModelSource, template: Template, options: GenerateOptions) -> Generator:
     hardware, tuning = Hardware.survey(), as_saved(source)
     precision = hardware.precision(options.precision)
-    model = load_base(source, precision, quantised_on=hardware.device if tuning.load_in_4bit else None)
+    model = load_base(source, precision, hardware.device, tuning.load_in_4bit)
     model = transformers_model(tune(model, source, tuning))
     for parameter in model.parameters():
         if parameter.requires_grad:
@@ -81,7 +81,7 @@ def _answer_rows(rows: list[tuple[Any, Any]], generate: Generator, template: Tem
         for start in range(0, len(rows), size * SORTED_BATCHES):
             records, prompts = zip(*rows[start : start + size * SORTED_BATCHES], strict=True)
             answers: dict[int, list[int]] = {}
-            for batch in batches_by_length(prompts, size):
+            for batch in batches_by_length(prompts, lambda _: size):
                 answers |= zip(batch, generate([prompts[index] for index in batch]), strict=True)
                 bar.update(len(batch))
             for index, record in enumerate(records):

@@ -1,5 +1,6 @@
 """What happens around the steps of one job: logs, evaluations, saves, and stopping in time."""
 
+import contextlib
 import itertools
 from dataclasses import asdict, dataclass
 from typing import Any
@@ -19,6 +20,7 @@ from zerotune.engine.resuming import Past, RunRecord
 from zerotune.engine.saver import Saver
 from zerotune.engine.saves import Save
 from zerotune.engine.stopping import Stop, Stopped, Stopper
+from zerotune.errors import ReportedError
 from zerotune.models.writing import companion_files
 from zerotune.objectives.preference import PreferenceObjective
 
@@ -50,8 +52,8 @@ class Run:
         criterion = course.criterion and " ".join([course.criterion.score, *course.criterion.sets, *sets])
         if self.standing.criterion != criterion:  # Earlier scores do not compare with the coming ones.
             self.standing = Standing(past.step, self.standing.evaluated_step, criterion)
-        self.saved = self.began = (past.step, self.standing.evaluated_step)
-        self.has_measured = False
+        self.saved_step = past.step
+        self.has_advanced = False  # Whether this job has done anything that the next need not repeat.
 
         companions = (
             companion_files(model, job.source.tokenizer, template.stop_ids if template else [], _notes(job))
@@ -84,6 +86,10 @@ class Run:
             self._finish()
         except Stopped as stopped:
             self._stop(stopped.stop)
+        except ReportedError:
+            with contextlib.suppress(ReportedError):  # A save that is on its way is still good.
+                self.saver.wait()
+            raise
         finally:
             self.progress.bar.close()
 
@@ -103,14 +109,19 @@ class Run:
                 self._check()
             else:
                 ranks.check_in()
-            self._evaluate_if_due()
-            if report.step == self.total or self._is_out_of_patience():
-                return
+            # Saving comes first, so that an evaluation that fails costs no steps.
             every = job.options.output.save_model_step or self.total
-            if report.step % every == 0 or report.step % self.course.length.steps_per_epoch == 0:
-                self._save()
+            if (
+                report.step % every == 0
+                or report.step % self.course.length.steps_per_epoch == 0
+                or report.step == self.total
+            ):
+                self._save(goes_on=report.step < self.total)
             elif ranks.first(self.saver.is_overdue() or None):
                 self._save(is_spare=True)
+            self._evaluate_if_due()
+            if self._is_out_of_patience():
+                return
 
     def _check(self) -> None:
         self.saver.poll()
@@ -119,16 +130,13 @@ class Run:
     def _measure_references(self) -> None:
         if not isinstance(objective := self.feed.objective, PreferenceObjective):
             return
-        file = MarginFile(
-            self.folder,
-            str(seed_from(self.record.identity["the model's weights"], self.job.options.tuning.load_in_4bit)),
-            objective.reference_margins,
-        )
+        stamp = str(seed_from(self.record.identity, self.job.options.engine.precision))
+        file = MarginFile(self.folder, stamp, objective.reference_margins)
 
         def between() -> None:
-            if not self.has_measured:
+            if not self.has_advanced:
                 self.progress.say("Measuring the reference model on every pair, once.")
-            self.has_measured = True
+            self.has_advanced = True
             file.write(at_once=False)
             self._check()
 
@@ -153,7 +161,11 @@ class Run:
             if criterion.beats(value := criterion.value(scores), standing.best_value):
                 standing.best_value, standing.best_save = value, self._current_save().path.name
                 standing.evaluations_since_best = 0
-                self._save()
+        if standing.step and standing.step == self.saved_step:
+            self.saver.amend(self._current_save(), self._state(), self.logs.paths())
+            self.has_advanced = True
+        elif standing.best_save == self._current_save().path.name:
+            self._save()
 
     def _score(self, split: str) -> dict[str, dict[str, Any]]:
         """Nothing is logged until all sets are scored, so that a stop in between leaves no line to repeat."""
@@ -176,12 +188,13 @@ class Run:
     def _current_save(self) -> Save:
         return Save.at(self.folder, self.course.steps.epoch(self.standing.step), self.standing.step)
 
+    def _state(self) -> dict[str, Any]:
+        return {"run": asdict(self.record), "progress": asdict(self.standing), "logs": self.logs.sizes()}
+
     def _save(self, goes_on: bool = True, is_spare: bool = False) -> None:
-        now = (self.standing.step, self.standing.evaluated_step)
-        if self.standing.step and now != self.saved:
-            state = {"run": asdict(self.record), "progress": asdict(self.standing), "logs": self.logs.sizes()}
-            self.saver.save(self._current_save(), state | {"is_spare": is_spare}, self.logs.paths(), goes_on)
-            self.saved = now
+        if self.standing.step != self.saved_step:
+            self.saver.save(self._current_save(), self._state() | {"is_spare": is_spare}, self.logs.paths(), goes_on)
+            self.saved_step, self.has_advanced = self.standing.step, True
             self.stopper.skip_gap()
         if not goes_on:
             self.saver.wait()
@@ -191,9 +204,7 @@ class Run:
         message = (
             f"Stopped at step {self.standing.step} of {self.total}, because {stop.reason}. The same command resumes."
         )
-        # Without progress that was saved, another job of this length would only do the same again.
-        requeue = stop.asks_for_more_time and (self.saved != self.began or self.has_measured)
-        self._conclude("stopped", message, requeue=requeue)
+        self._conclude("stopped", message, requeue=stop.asks_for_more_time and self.has_advanced)
 
     def _finish(self) -> None:
         standing = self.standing

@@ -28,9 +28,7 @@ def _is_out_of_memory(error: BaseException) -> bool:
 def describe(error: BaseException) -> str:
     who = f"Rank {ranks.rank()} on {socket.gethostname()}"
     if has_lost_peer(error):
-        return (
-            f"{who} ends, because another rank has. If none reports an error, the system killed one, often for memory."
-        )
+        return f"{who} {ranks.LOST_PEER}"
     if _is_out_of_memory(error):
         return f"{who} ran out of memory. {MEMORY_REMEDIES}"
     return f"{who} failed: {type(error).__name__}: {error}"

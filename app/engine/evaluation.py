@@ -22,6 +22,8 @@ from zerotune.models.generation import Generator, batches_by_length
 # Rows are packed this many batches at a time, which lets more of them share. Between those, a run can stop.
 BATCHES_AT_ONCE = 4
 GENERATED_AT_ONCE = 32
+# Generation caches keys and values for this many packs' worth of tokens. A CPU's packs are far below what fits.
+CPU_CACHED_PACKS, GPU_CACHED_PACKS = 8, 1
 
 
 @dataclass(frozen=True)
@@ -118,8 +120,9 @@ class Evaluator:
         limit = limit or 8 + 3 * max(map(len, tokenizer([question.answer for question in questions])["input_ids"])) // 2
         in_lockstep = self.options.engine.zero_stage == 3 and ranks.count() > 1
         generate = Generator(objective.model, self.template.stop_ids, limit, in_lockstep=in_lockstep)
-        # The batches do not depend on the number of ranks, and so neither does their rounding.
-        batches = batches_by_length([question.prompt for question in questions], GENERATED_AT_ONCE)
+        room = self.feed.packer.pack_tokens * (CPU_CACHED_PACKS if objective.device.type == "cpu" else GPU_CACHED_PACKS)
+        prompts = [question.prompt for question in questions]
+        batches = batches_by_length(prompts, lambda longest: min(GENERATED_AT_ONCE, room // (longest + limit)))
         answers: dict[int, list[int]] = {}
         with objective.own_attention_for_a_while():
             for start in range(0, len(batches), ranks.count()):

@@ -58,6 +58,7 @@ class Feed:
             ahead = thread.submit(prepare, first)
             for step in range(first, last + 1):
                 batch = ahead.result()
+                ranks.check_in()  # One node may have failed to read it.
                 if step < last:
                     ahead = thread.submit(prepare, step + 1)
                 yield batch

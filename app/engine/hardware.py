@@ -36,9 +36,13 @@ class Hardware:
     @classmethod
     def survey(cls) -> "Hardware":
         neighbours = max(Counter(ranks.gather(socket.gethostname())).values())
-        if torch.cuda.is_available() and os.environ.get("DS_ACCELERATOR") != "cpu":
-            device = torch.device("cuda", ranks.local_rank())
-            name, memory = torch.cuda.get_device_name(device), torch.cuda.get_device_properties(device).total_memory
+        if _uses_gpus():
+            device = torch.device("cuda", ranks.local_rank() % torch.cuda.device_count())
+            properties = torch.cuda.get_device_properties(device)
+            name, memory = properties.name, properties.total_memory
+            own = (socket.gethostname(), os.environ.get("CUDA_VISIBLE_DEVICES"), device.index)
+            if len(set(ranks.gather(own))) < ranks.count():
+                raise UserError("There are more ranks than GPUs. Start one rank for each GPU.")
             fast_bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
         else:
             device, name, memory = torch.device("cpu"), "CPU", host_memory() // neighbours
@@ -81,15 +85,27 @@ class Hardware:
         return asked
 
 
+def _uses_gpus() -> bool:
+    if os.environ.get("DS_ACCELERATOR") == "cpu" or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+        return False
+    if not torch.cuda.is_available() and any(Path("/dev").glob("nvidia[0-9]*")):
+        raise UserError(
+            f"This machine has an NVIDIA GPU that torch {torch.__version__} cannot use. Install a build of torch for "
+            "the CUDA version that nvidia-smi shows, or set DS_ACCELERATOR=cpu to run on the CPU."
+        )
+    return torch.cuda.is_available()
+
+
 def host_memory(free: bool = False) -> int:
     """A container or a Slurm job may be held to less than the machine has."""
     memory = psutil.virtual_memory()
     amounts = [memory.available if free else memory.total]
     membership = Path("/proc/self/cgroup")
-    for group in re.findall(r"^0::/(.*)", membership.read_text() if membership.exists() else "", re.MULTILINE):
-        for folder in (Path("/sys/fs/cgroup", part) for part in (group, *Path(group).parents)):
-            if (folder / "memory.max").exists() and (limit := (folder / "memory.max").read_text().strip()).isdecimal():
-                used = re.search(r"^anon (\d+)", (folder / "memory.stat").read_text(), re.MULTILINE)
+    for v1, group in re.findall(r"^\d+:(memory)?:/(.*)", membership.read_text() if membership.exists() else "", re.M):
+        for folder in (Path("/sys/fs/cgroup", v1, part) for part in (group, *Path(group).parents)):
+            file = folder / ("memory.limit_in_bytes" if v1 else "memory.max")
+            if file.exists() and (limit := file.read_text().strip()).isdecimal():
+                used = re.search(r"^(?:anon|total_rss) (\d+)", (folder / "memory.stat").read_text(), re.M)
                 amounts.append(int(limit) - (int(used[1]) if free and used else 0))
     return min(amounts)
 
@@ -99,5 +115,7 @@ def share_cores() -> None:
     process = psutil.Process()
     cores = process.cpu_affinity() if hasattr(process, "cpu_affinity") else list(range(os.cpu_count() or 1))
     rivals = ranks.gather((socket.gethostname(), cores)).count((socket.gethostname(), cores))
-    if "OMP_NUM_THREADS" not in os.environ:
+    if "TORCHELASTIC_RUN_ID" in os.environ and os.environ.get("OMP_NUM_THREADS") == "1":  # torchrun's, not the user's
+        torch.set_num_threads(max(1, min(psutil.cpu_count(logical=False) or 1, len(cores)) // rivals))
+    elif "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(max(1, min(torch.get_num_threads(), len(cores)) // rivals))

@@ -36,7 +36,9 @@ class MemoryModel:
     options: RunOptions  # with its precision chosen
     longest_unit: int
     step_tokens: int  # about the most that one rank computes in a step
+    # What a model that is off the fast path keeps besides.
     keeps_logits: bool = False
+    keeps_all_scores: bool = False
 
     @property
     def _value(self) -> int:
@@ -72,6 +74,8 @@ class MemoryModel:
         shape, value, on_gpu = self.shape, self._value, self.hardware.is_gpu
         tokens = max(self.longest_unit, min(setting.pack_tokens, self.step_tokens))
         scores = 0 if on_gpu else shape.heads * min(KEPT_PAIRS, tokens * (self.longest_unit // 3 + 64))
+        if self.keeps_all_scores:  # in fp32, and in their own type
+            scores = shape.heads * tokens * self.longest_unit * (value + 4) // value
         block = tokens * (shape.attention_values + shape.feed_forward_values) + scores
         recomputed_block = {
             "full": tokens * shape.hidden,

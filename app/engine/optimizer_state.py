@@ -3,6 +3,7 @@
 The files are a distributed checkpoint of torch's in its safetensors form, which holds no pickles.
 """
 
+import itertools
 import json
 from pathlib import Path
 from typing import Any
@@ -14,9 +15,11 @@ from torch import Tensor
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
 from zerotune import ranks
+from zerotune.engine import durable
 from zerotune.engine.fragments import fragments, inner_optimizer, spread_masters
 from zerotune.errors import ReportedError
 
+FILE_BYTES = 1 << 30  # From a GPU, one file's worth is in host memory at a time.
 MOMENTS = ("exp_avg", "exp_avg_sq")
 SCALER_FIELDS = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
 # By name: where the piece starts in its flattened parameter, and its values.
@@ -45,13 +48,17 @@ def counters(engine: Any) -> dict[str, Any]:
     }
 
 
-def write_pieces(pieces: Pieces, folder: Path) -> Path:
-    # torch's own writer would hold the whole file in memory twice more.
-    offsets = {name: {"saved_offsets": [start]} for name, (start, _) in pieces.items()}
-    path = folder / f"rank-{ranks.rank():05}.safetensors"
-    tensors = {name: tensor for name, (_, tensor) in pieces.items()}
-    save_file(tensors, path, metadata={"DCP_SHARDING_INFO": json.dumps(offsets), "format": "pt"})
-    return path
+def write_pieces(pieces: Pieces, folder: Path) -> None:
+    """torch's own writer would hold a rank's whole state in memory twice more."""
+    sizes = itertools.accumulate(tensor.nbytes for _, tensor in pieces.values())
+    for number, part in itertools.groupby(zip(sizes, pieces, strict=True), lambda pair: pair[0] // FILE_BYTES):
+        names = [name for _, name in part]
+        offsets = {name: {"saved_offsets": [pieces[name][0]]} for name in names}
+        path = folder / f"rank-{ranks.rank():05}-{number}.safetensors"
+        save_file(
+            {name: pieces[name][1] for name in names}, path, {"DCP_SHARDING_INFO": json.dumps(offsets), "format": "pt"}
+        )
+        durable.flush(path)
 
 
 def restore(engine: Any, folder: Path, step: int, saved_counters: dict[str, Any]) -> None:

@@ -4,13 +4,14 @@ import contextlib
 import json
 import shutil
 import time
+from collections.abc import Callable
+from concurrent import futures
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import torch
 from deepspeed.utils import safe_get_full_fp32_param
-from safetensors import SafetensorError
 from torch import Tensor, nn
 
 from zerotune import ranks
@@ -52,7 +53,7 @@ class Saver:
         self.last_started = time.monotonic()
         self.group = ranks.new_host_group()
         self.thread = ThreadPoolExecutor(1)
-        self.pending: Future[None] | None = None
+        self.pending: list[Future[None]] = []
 
     def save(self, save: Save, state: dict[str, Any], logs: list[Path], goes_on: bool) -> None:
         """All ranks call this. `logs` are flushed with the save. Unless training `goes_on`, it is whole on return."""
@@ -66,22 +67,31 @@ class Saver:
         overlaps = all(ranks.gather(goes_on and size < host_memory(free=True) / 2))
         if overlaps:
             pieces = {name: (start, tensor.to("cpu", copy=True)) for name, (start, tensor) in pieces.items()}
-        self.pending = self.thread.submit(self._write, save, aside, weights, pieces, state, logs, started)
+        self.pending.append(self.thread.submit(self._write, save, aside, weights, pieces, state, logs, started))
         if not overlaps:
             self.wait()
+
+    def amend(self, save: Save, state: dict[str, Any], logs: list[Path]) -> None:
+        """All ranks call this, to bring the newest save's `state` up to date with an evaluation."""
+
+        def rewrite() -> None:
+            if ranks.rank() == 0:
+                _write_state(save.path, save.state() | state, logs)
+                saves.prune(self.folder, save.step, self.limit, state["progress"]["best_save"])
+
+        self.pending.append(self.thread.submit(self._together, rewrite, save))
 
     def is_overdue(self) -> bool:
         return time.monotonic() - self.last_started > max(LONGEST_UNSAVED, 20 * self.seconds)
 
     def poll(self) -> None:
         """Raises the error of a save that has failed."""
-        if self.pending and self.pending.done():
-            self.wait()
+        while self.pending and self.pending[0].done():
+            self.pending.pop(0).result()
 
     def wait(self) -> None:
-        pending, self.pending = self.pending, None
-        if pending:
-            pending.result()
+        futures.wait(self.pending)
+        self.poll()
 
     @property
     def seconds_to_stop(self) -> float:
@@ -140,26 +150,36 @@ class Saver:
     ) -> None:
         def write_own_part() -> None:
             (aside / RESUME).mkdir(parents=True, exist_ok=True)
-            durable.flush(optimizer_state.write_pieces(pieces, aside / RESUME))
+            optimizer_state.write_pieces(pieces, aside / RESUME)
             if ranks.rank() == 0:
                 write_model(self.model, weights, self.companions, aside)
 
         def commit() -> None:
             if ranks.rank() == 0:
-                for log in logs:
-                    durable.flush(log)
-                whole = state | {"files": saves.file_sizes(aside), "save_seconds": time.monotonic() - started}
-                (aside / RESUME / saves.STATE_FILE).write_text(json.dumps(whole, indent=2) + "\n")
+                facts = {"files": saves.file_sizes(aside), "save_seconds": time.monotonic() - started}
+                _write_state(aside, state | facts, logs)
                 durable.publish(aside, save.path)
                 saves.prune(self.folder, save.step, self.limit, state["progress"]["best_save"])
 
-        for action in (write_own_part, commit):
-            failure = None
-            try:
-                action()
-            except (OSError, SafetensorError, ReportedError) as error:
-                failure = str(write_failure(save.path, error))
-            if failure := ranks.first(failure, self.group):
-                shutil.rmtree(aside, ignore_errors=True)
-                raise ReportedError(failure)
+        try:
+            self._together(write_own_part, save)
+            self._together(commit, save)
+        finally:
+            shutil.rmtree(aside, ignore_errors=True)
         self.seconds = time.monotonic() - started
+
+    def _together(self, action: Callable[[], None], save: Save) -> None:
+        """Waits for every rank's thread, and raises in all if one fails."""
+        failure = None
+        try:
+            action()
+        except Exception as error:  # Whatever it is, the other threads must hear of it.
+            failure = str(write_failure(save.path, error))
+        if failure := ranks.first(failure, self.group):
+            raise ReportedError(failure)
+
+
+def _write_state(folder: Path, state: dict[str, Any], logs: list[Path]) -> None:
+    for log in logs:
+        durable.flush(log)
+    durable.write_bytes(folder / RESUME / saves.STATE_FILE, json.dumps(state, indent=2).encode())

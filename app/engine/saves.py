@@ -71,11 +71,11 @@ def prune(folder: Path, step: int, limit: int | None, best: str | None) -> None:
     for save in (save for save in saves_in(folder) if save.step <= step):
         has_state = (save.path / RESUME).is_dir()
         is_needed = has_state and resumable < RESUMABLE_SAVES
-        is_spent = has_state and not is_needed and save.state().get("is_spare")
-        if (is_spent or kept == limit) and save.path.name != best:
+        is_spare = has_state and save.state().get("is_spare", False)
+        if ((is_spare and not is_needed) or (limit and kept >= limit)) and save.path.name != best:
             durable.remove(save.path, within=folder)
             continue
         if has_state and not is_needed:
             durable.remove(save.path / RESUME, within=folder)
         if not (is_needed and save.damage()):
-            kept, resumable = min(kept + 1, limit or kept + 1), resumable + is_needed
+            kept, resumable = kept + (not is_spare), resumable + is_needed

@@ -15,10 +15,18 @@ from zerotune.data.packs import Layout, Pack
 from zerotune.errors import ReportedError
 from zerotune.models.head import LogitTransform
 from zerotune.models.loading import gathered
-from zerotune.models.structure import balances_experts, blocks_of, length_thresholds, most_pack_tokens, size_of
+from zerotune.models.structure import (
+    balances_experts,
+    blocks_of,
+    drops_attention,
+    length_thresholds,
+    most_pack_tokens,
+    size_of,
+)
 from zerotune.objectives.base import PROBE_TOKENS, Objective, Route
 
 TOLERANCES = {torch.float32: 1e-3, torch.float16: 0.05, torch.bfloat16: 0.25}
+FLEX_STRETCH = 20
 COMPARED_PARAMETERS = 1 << 27
 
 
@@ -39,11 +47,13 @@ def choose_route(objective: Objective, sample: Ids, longest_row: int, release_sh
     layouts = [] if refusals else [(layout, False) for layout in objective.layouts]
     if longest_row > (most_pack_tokens(config) or longest_row):
         layouts = [(Layout.PADDED, False)] if layouts else []
-    if (Layout.TREE, False) in layouts and objective.device.type == "cuda":
+    if (Layout.TREE, False) in layouts and objective.device.type == "cuda" and not drops_attention(config):
         layouts.insert(0, (Layout.TREE, True))
+    # FlexAttention treats whole blocks of 128 tokens apart, so its check needs rows as long as that.
+    stretch = min(FLEX_STRETCH, max(1, 2 * longest_row // PROBE_TOKENS)) if (Layout.TREE, True) in layouts else 1
 
     with _perturbed(objective):
-        check = _Check(objective, np.resize(sample, PROBE_TOKENS), release_shards)
+        check = _Check(objective, np.resize(sample, stretch * PROBE_TOKENS), release_shards)
         transform = check.attempt("the head on labels only", check.fit_head, refusals)
         route = Route(*(layouts or [(Layout.SINGLE, False)])[0], transform, fused=True)
         if not check.attempt("", lambda: check.verify(route), []):

@@ -17,7 +17,7 @@ class Shape:
     saved: int
     blocks: int
     backward_blocks: int  # those from the lowest trained weight up
-    block_weights: int  # in one block's matrices, adapters aside
+    block_weights: int  # in one block's linear layers, without adapters and stacked experts
     block_products: int  # multiplications per token
     trains_blocks: bool
     trains_head: bool
@@ -55,7 +55,7 @@ class Shape:
             sum(tensor.numel() for tensor in set(saved_tensors(skeleton).values())),
             len(blocks),
             len(blocks) + 1 - max(1, lowest),
-            sum(weight.numel() for weight in matrices) // len(blocks),
+            sum(weight.numel() for weight in matrices if weight.ndim == 2) // len(blocks),
             sum((chosen if weight.ndim == 3 else 1) * weight.shape[-2:].numel() for weight in matrices) // len(blocks),
             any(weight.requires_grad for weight in matrices),
             model.get_output_embeddings().weight.requires_grad,

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.fx.experimental import _config as symbolic_config
 from torch.nn import functional
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
@@ -19,6 +20,9 @@ BLOCK = 128
 @functools.cache
 def compiled_flex_attention() -> Callable[..., Any]:
     # Packs differ in length; one dynamic kernel serves them all.
+    symbolic_config.use_duck_shape = False  # or sizes that happen to be equal at first are taken to be so for good
+    # Layers differ in which inputs need gradients. Past this limit, torch would fall back to whole score matrices.
+    torch._dynamo.config.recompile_limit = max(64, torch._dynamo.config.recompile_limit)
     return torch.compile(flex_attention, dynamic=True)
 
 

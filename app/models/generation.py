@@ -1,7 +1,7 @@
 """Answers prompts in batches, through the model's own `generate`."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -65,7 +65,11 @@ def all_stop_ids(model: Any, stop_ids: list[int]) -> list[int]:
     return [token for token in dict.fromkeys(stop_ids + (own if isinstance(own, list) else [own])) if token is not None]
 
 
-def batches_by_length(prompts: Sequence[Any], size: int) -> list[list[int]]:
+def batches_by_length(prompts: Sequence[Any], most_rows: Callable[[int], int]) -> list[list[int]]:
     """Places in `prompts`. Similar lengths need little padding; the longest come first, to fail early."""
-    order = sorted(range(len(prompts)), key=lambda index: -len(prompts[index]))
-    return [order[start : start + size] for start in range(0, len(order), size)]
+    batches: list[list[int]] = []
+    for index in sorted(range(len(prompts)), key=lambda index: -len(prompts[index])):
+        if not batches or len(batches[-1]) >= most_rows(len(prompts[batches[-1][0]])):
+            batches.append([])
+        batches[-1].append(index)
+    return batches

@@ -23,10 +23,11 @@ DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 def load_base(
     source: ModelSource,
     precision: str,
+    device: torch.device,
+    in_4bit: bool = False,
     zero3_config: dict[str, Any] | None = None,
-    quantised_on: torch.device | None = None,
 ) -> Any:
-    """With `quantised_on`, the linear layers arrive in 4 bits on that device. A new model draws on torch's seed."""
+    """A new model draws on torch's seed."""
     source.refuse_wrong_base()
     if isinstance(source.config, chatglm.ChatGLMConfig) and not source.is_new:
         _refuse_unknown_weights(source)
@@ -35,8 +36,10 @@ def load_base(
         "dtype": DTYPES[precision],
         "trust_remote_code": source.trust_remote_code,
     }
-    if quantised_on:
-        settings |= {"quantization_config": _four_bits(DTYPES[precision]), "device_map": {"": quantised_on}}
+    if in_4bit:
+        settings["quantization_config"] = _four_bits(DTYPES[precision])
+    if not (zero3_config or source.is_new):  # Straight to the device, or each rank holds a copy on the host.
+        settings["device_map"] = {"": device}
     with reading(source.base), ExitStack() as stack:
         if zero3_config:
             sharding = HfDeepSpeedConfig(zero3_config)  # transformers shards for as long as this lives.
@@ -68,7 +71,7 @@ def load_base(
                 f"such as {min(names)}. They would be random. {remedy}"
             )
     # On some CPUs bitsandbytes would repack its weights at the first evaluation, into a form with wrong gradients.
-    for module in model.modules() if quantised_on else ():
+    for module in model.modules() if in_4bit else ():
         module.support_avx512bf16_for_cpu = False
     return model
 

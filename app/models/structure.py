@@ -64,6 +64,11 @@ def balances_experts(config: Any) -> bool:
     return bool(getattr(config.get_text_config(), "output_router_logits", False))
 
 
+def drops_attention(config: Any) -> bool:
+    names = ("attention_dropout", "attn_pdrop", "attention_probs_dropout_prob")
+    return any(getattr(config.get_text_config(), name, None) for name in names)
+
+
 def length_thresholds(config: Any) -> dict[str, int]:
     """Row lengths past which the model computes differently, in ways that a short check cannot show."""
     text = config.get_text_config()

@@ -73,10 +73,13 @@ class Objective(nn.Module):
 
     def probe(self, sample: Ids) -> list[Unit]:
         """Two branches from one trunk. Between them lies a third without labels, which nothing may depend on."""
+        parts = sample.reshape(PROBE_TOKENS, -1)
 
         def branch(start: int, stop: int, labelled_from: int) -> Unit:
-            ids = np.concatenate([sample[:8], sample[start:stop]])
-            return Unit([Sequence(ids, np.where(np.arange(len(ids)) < labelled_from, UNLABELLED, ids))])
+            ids = parts[np.r_[:8, start:stop]].flatten()
+            return Unit(
+                [Sequence(ids, np.where(np.arange(len(ids)) < labelled_from * parts.shape[1], UNLABELLED, ids))]
+            )
 
         return [branch(8, 18, labelled_from=6), branch(18, 34, PROBE_TOKENS), branch(34, 48, labelled_from=8)]
 
