@@ -1,5 +1,6 @@
 """Runs zerotune or a peer through its real command, and times its steps from outside with one clock."""
 
+import math
 import os
 import re
 import subprocess
@@ -139,7 +140,7 @@ def measure(command: list[str], environment: dict[str, str], work: Workload, ste
                 losses.append(float(match[1] or match[2]))
         if process.wait() or len(ends) != steps:
             raise TrainerFailed("".join(lines[-25:]))
-    speed = sum(work.tokens_by_step[1:steps]) / (ends[-1] - ends[0])
+    speed = sum(work.tokens_by_step[1:steps]) / (ends[-1] - ends[0]) if steps > 1 else math.nan
     return Measurement(speed, peak[0] / 2**30, ends[0] - started, losses)
 
 

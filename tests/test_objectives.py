@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 from support import tiny
-from support.launch import ROOT, metrics, read_rows, write_rows, zerotune
+from support.launch import ROOT, board, metrics, read_rows, stop_after_two_steps, write_rows, zerotune
 from support.reference import BATCH, EXACT, assert_same_training, load, train_plainly, update_error, weights_of
 from transformers import AutoModelForMaskedLM, AutoModelForPreTraining, AutoModelForSeq2SeqLM, AutoTokenizer
 
@@ -265,3 +265,29 @@ def test_the_example_configs_run(tmp_path, llama, name):
 
 def enter_checkout():
     os.chdir(ROOT)
+
+
+@pytest.mark.parametrize("objective", ["causal", "seq2seq", "masked", "dpo"])
+def test_each_objective_plans_mixes_shards_evaluates_and_resumes_exactly(tmp_path, llama, objective):
+    writers = {
+        "seq2seq": lambda: tiny.write_translator(tmp_path / "base", "t5"),
+        "masked": lambda: tiny.write_encoder(tmp_path / "base"),
+    }
+    rows = {"masked": TEXTS, "dpo": PREFERENCES}.get(objective, PAIRS)
+    options = {"model_name_or_path": writers.get(objective, lambda: llama)(), "precision": "fp32"}
+    first, second = write_rows(tmp_path / "a.jsonl", rows[:9]), write_rows(tmp_path / "b.jsonl", rows[9:])
+    zerotune("shard", **options, train_path=first, shard_size=4, output_dir=tmp_path / "shards").succeeded()
+    options |= {"metadata_file": next((tmp_path / "shards").rglob("*.json")), "train_path": second, "eval_path": second}
+    options |= {"mix_probabilities": [0.25, 0.75], "global_batch_size": 4, "max_steps": 4, "learning_rate": 0.01}
+    planned = json.loads(zerotune("plan", **options, json=True).succeeded().out)
+    assert [source["probability"] for source in planned["sources"]] == [0.25, 0.75]
+
+    unbroken, broken = tmp_path / "unbroken", tmp_path / "broken"
+    zerotune("train", **options, ranks=2, output_dir=unbroken).succeeded()
+    for _ in range(3):  # It stops after steps 2 and 4, the second time before its last evaluation.
+        zerotune("train", **options, ranks=2, output_dir=broken, prepare=stop_after_two_steps).succeeded()
+    for name in ("final/adapter_model.safetensors", "eval.jsonl"):
+        assert (broken / name).read_bytes() == (unbroken / name).read_bytes()
+    assert [share for _, share in board(broken)["source_share/b"]] == [0.25] * 4 and len(
+        board(broken)["source_loss/b"]
+    ) == 4

@@ -11,7 +11,7 @@ import time
 import pytest
 from safetensors.torch import load_file
 from support import tiny
-from support.launch import ROOT, Job, allow_fp16, board, metrics, status, write_rows, zerotune
+from support.launch import ROOT, Job, allow_fp16, board, metrics, status, stop_after_two_steps, write_rows, zerotune
 from support.reference import EXACT, load, update_error, weights_of
 
 KILLS = int(os.environ.get("ZEROTUNE_KILLS", 5))
@@ -65,19 +65,6 @@ def test_killed_at_random_moments_it_ends_bit_for_bit_the_same(tmp_path, run):
     assert (folder / "eval.jsonl").read_text() == (tmp_path / "unbroken/eval.jsonl").read_text()
     assert [step for step, _ in board(folder)["train/loss"]] == list(range(1, steps + 1))
     assert len(saves(folder)) == 3 and not list(folder.glob(".partial-*"))
-
-
-def stop_after_two_steps():
-    from zerotune.engine import logs
-
-    step = logs.Logs.step
-
-    def step_and_ask(self, report, scalars):
-        step(self, report, scalars)
-        if report.step % 2 == 0 and os.environ["RANK"] == "0":
-            (self.folder / "STOP").touch()
-
-    logs.Logs.step = step_and_ask
 
 
 @pytest.mark.parametrize("method", ["lora", "all"])

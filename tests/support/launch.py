@@ -150,3 +150,16 @@ def allow_fp16():
     from deepspeed.accelerator import get_accelerator
 
     get_accelerator().is_fp16_supported = lambda: True
+
+
+def stop_after_two_steps():
+    from zerotune.engine import logs
+
+    step = logs.Logs.step
+
+    def step_and_ask(self, report, scalars):
+        step(self, report, scalars)
+        if report.step % 2 == 0 and os.environ["RANK"] == "0":
+            (self.folder / "STOP").touch()
+
+    logs.Logs.step = step_and_ask

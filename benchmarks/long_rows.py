@@ -1,0 +1,29 @@
+"""Peak memory for one step on one long row, with both trainers recomputing everything. Takes the rows' lengths."""
+
+import json
+import random
+import sys
+import tempfile
+from pathlib import Path
+
+from compare import workload
+from trainers import flags, measure, run_zerotune, trl_command
+
+LEANEST = {"per_device_train_batch_size": 1, "activation_checkpointing": True, "dtype": "bfloat16", "max_length": 8192}
+
+
+def main() -> None:
+    print("| Row tokens | zerotune, GB | TRL, GB |\n| --- | --- | --- |")
+    for length in map(int, sys.argv[1:]):
+        with tempfile.TemporaryDirectory() as folder:
+            path = Path(folder, "long.jsonl")
+            path.write_text(json.dumps({"input_ids": random.choices(range(10, 9999), k=length)}))
+            argv = flags(train_path=path, max_len=length, global_batch_size=1, gradient_checkpointing=True)
+            work = workload(argv, 1, Path(folder))
+            # The allocator's tuning trades memory for speed, so TRL goes without it here.
+            runs = run_zerotune(work, 1), measure(trl_command(work, 1, LEANEST), {}, work, 1)
+            print(f"| {length} | {runs[0].peak_gigabytes:.2f} | {runs[1].peak_gigabytes:.2f} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
