@@ -49,7 +49,7 @@ class Run:
         self.folder, self.total = options.output.output_dir, course.length.total_steps
         self.standing = Standing(**past.state.get("progress", {}))
         sets = [dataset.fingerprint for dataset in job.data.eval_sets]
-        criterion = course.criterion and " ".join([course.criterion.score, *course.criterion.sets, *sets])
+        criterion = " ".join([course.criterion.score, *course.criterion.sets, *sets]) if course.criterion else None
         if self.standing.criterion != criterion:  # Earlier scores do not compare with the coming ones.
             self.standing = Standing(past.step, self.standing.evaluated_step, criterion)
         self.saved_step = past.step
