@@ -66,18 +66,18 @@ def test_evaluating_during_a_run(tmp_path, job, stage):
     assert weights[0] == weights[1]
     lines = evaluations(folder)
     expected = [(step, "eval", name, 8) for step in (0, 2, 4, 5) for name in ("sums", "fruit")] + [
-        (5, "test", "sums", 10)
+        (5, "test", "sums-2", 10)
     ]
     assert [(line["step"], line["split"], line["name"], line["examples"]) for line in lines] == expected
     rows = read_rows(zerotune("inspect", **job | {"ranks": 1}, json=True).out)
     plain = plain_scores(load(folder / "final").eval(), rows)
     assert plain["accuracy"] > 0 and {name: lines[-1][name] for name in plain} == pytest.approx(plain, rel=1e-4)
-    predictions = read_rows((folder / "predictions/test-sums-step-5.jsonl").read_text())
+    predictions = read_rows((folder / "predictions/test-sums-2-step-5.jsonl").read_text())
     assert [row["reference"] for row in predictions] == [f"It is {2 * n}." for n in range(10)]
     charts = board(folder)
     assert [step for step, _ in charts["eval/fruit/rougeL"]] == [0, 2, 4, 5]
     assert (
-        "    It is 0." in charts["test/sums/answer_1/text_summary"]
+        "    It is 0." in charts["test/sums-2/answer_1/text_summary"]
         and "lora_dropout: 0.3" in charts["config/text_summary"]
     )
 
