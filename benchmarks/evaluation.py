@@ -26,13 +26,13 @@ def main() -> None:
     )
     arguments, argv = parser.parse_known_args()
     with tempfile.TemporaryDirectory() as folder:
-        work = workload([*argv, "--train_type", "all"], arguments.steps, Path(folder))
-        ours = [
-            str(COMMANDS / "zerotune"),
-            "eval",
-            "--json",
-            *flags(model_name_or_path=work.model, eval_path=work.rows),
-        ]
+        work = workload(argv, arguments.steps, Path(folder))
+        model = work.model
+        if work.options.tuning.train_type == "lora":  # A fresh adapter, as TRL's is.
+            model = f"{folder}/adapter"
+            fresh = flags(output_dir=model, max_steps=1, global_batch_size=1, learning_rate=0)
+            subprocess.run([COMMANDS / "zerotune", "train", *work.argv, *fresh], capture_output=True, check=True)
+        ours = [str(COMMANDS / "zerotune"), "eval", "--json", *flags(model_name_or_path=model, eval_path=work.rows)]
         commands = {"zerotune": (ours, {})}
         for setting in arguments.trl_setting:
             command = trl_command(work, 1, setting | {"evaluate": True, "output_dir": folder})

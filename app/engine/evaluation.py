@@ -103,7 +103,7 @@ class Evaluator:
         for index, chunk in enumerate(held_out.chunks()):
             if index:
                 self.between()
-            batch = self.feed.batch(chunk, seed_from(held_out.seed, index), sources=1)
+            batch = self.feed.for_scoring().batch(chunk, seed_from(held_out.seed, index), sources=1)
             weight += float(batch.weights[0])
             for pack in batch.packs:
                 totals.add(pack, objective(pack)[1])

@@ -34,6 +34,13 @@ class Feed:
     objective: Objective
     packer: Packer
 
+    def for_scoring(self) -> "Feed":
+        """Without a backward pass nothing is kept, so larger packs fit, and stay in a CPU's cache."""
+        packer = self.packer
+        return Feed(
+            self.objective, replace(packer, pack_tokens=2 * packer.pack_tokens, enough_tokens=2 * packer.enough_tokens)
+        )
+
     def packs(self, units: list[Unit]) -> list[Pack]:
         shares = self.packer.share(units, ranks.rank())
         return [self._pinned(replace(self.objective.collate(group), weight=weight)) for group, weight in shares]

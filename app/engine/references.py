@@ -28,7 +28,7 @@ def measure_margins(feed: Feed, steps: Iterable[Step], margins: dict[int, float]
             continue
         own: dict[int, float] = {}
         with evaluating(feed.objective):
-            for pack in feed.packs(units):
+            for pack in feed.for_scoring().packs(units):
                 chosen, rejected = feed.objective(pack)[1][:, 0].view(-1, 2).T
                 if pack.weight:
                     own |= zip(

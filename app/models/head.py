@@ -112,14 +112,18 @@ class _ChunkedLoss(torch.autograd.Function):
             hidden.new_zeros(shape, dtype=dtype) if need else None
             for (shape, dtype), need in zip(kinds, needs, strict=True)
         ]
-        parts, correct = [], torch.zeros_like(targets, dtype=torch.bool)
+        parts, likeliest = [], []
         for start in range(0, len(hidden), rows):
             chunk = slice(start, start + rows)
             logits = nn.functional.linear(hidden[chunk], weight, bias)
-            if not any(needs):
-                correct[chunk] = logits.argmax(-1) == targets[chunk]
             for part, part_targets in zip(logits.split(softmax_rows), targets[chunk].split(softmax_rows), strict=True):
-                parts.append(_swap_for_gradient(part, part_targets[:, None], transform, any(needs)))
+                transformed = transform(part.float())
+                log_probabilities = transformed.log_softmax(-1)
+                parts.append(-log_probabilities.gather(1, part_targets[:, None])[:, 0])
+                if any(needs):
+                    part.copy_(_gradient(log_probabilities, part_targets, transformed, transform))
+                else:  # On a CPU, only NumPy's argmax is vectorised.
+                    likeliest.append(torch.from_numpy(transformed.numpy().argmax(-1)) if on_cpu else part.argmax(-1))
             if hidden_gradient is not None:
                 hidden_gradient[chunk] = logits @ weight
             if weight_gradient is not None:
@@ -128,6 +132,7 @@ class _ChunkedLoss(torch.autograd.Function):
             if bias_gradient is not None:
                 bias_gradient += weights[chunk] @ logits.float()
         losses = torch.cat(parts)
+        correct = torch.cat(likeliest) == targets if likeliest else torch.zeros_like(targets, dtype=torch.bool)
         weights = weights if isinstance(weights, Tensor) else weights(losses)
         if hidden_gradient is not None:
             hidden_gradient *= weights[:, None]
@@ -141,15 +146,9 @@ class _ChunkedLoss(torch.autograd.Function):
         return *(None if inner is None else inner.mul_(factor).to(ctx.dtype) for inner, factor in factors), *[None] * 4
 
 
-def _swap_for_gradient(logits: Tensor, targets: Tensor, transform: LogitTransform, swaps: bool) -> Tensor:
-    """Returns each row's loss. If it `swaps`, it overwrites the row with that loss's gradient."""
-    transformed = transform(logits.float())
-    log_probabilities = transformed.log_softmax(-1)
-    losses = -log_probabilities.gather(1, targets)[:, 0]
-    if not swaps:
-        return losses
-    gradient = log_probabilities.exp_().scatter_add_(1, targets, losses.new_full(targets.shape, -1))
+def _gradient(log_probabilities: Tensor, targets: Tensor, transformed: Tensor, transform: LogitTransform) -> Tensor:
+    """Of each row's loss, by its logits. It overwrites `log_probabilities`."""
+    gradient = log_probabilities.exp_().scatter_add_(1, targets[:, None], transformed.new_full((len(targets), 1), -1))
     if transform.cap is not None:
         gradient *= 1 - (transformed / transform.cap).square()
-    logits.copy_(gradient if transform.scale == 1 else gradient.mul_(transform.scale))
-    return losses
+    return gradient if transform.scale == 1 else gradient.mul_(transform.scale)
