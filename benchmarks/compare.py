@@ -1,4 +1,4 @@
-"""zerotune against TRL on the same batches, model and precision. See docs/speed.md."""
+"""zerotune against its peers on the same batches, model and precision. See docs/speed.md."""
 
 import argparse
 import json
@@ -8,23 +8,28 @@ import tempfile
 from pathlib import Path
 
 import batches
-from other_peers import OTHER_PEERS
-from trainers import Measurement, TrainerFailed, Workload, run_trl, run_zerotune
+import peers
+import torch
+from peers import Peer, Setting
+from trainers import Measurement, TrainerFailed, Workload, run_zerotune
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SEARCH_STEPS = 2
+OTHER_PEERS = {"llamafactory": peers.llamafactory, "swift": peers.swift}
 
 
-def choices(work: Workload) -> list[dict[str, object]]:
-    """Changes that may speed TRL up. Each is tried on top of the best setting so far."""
-    # Fewer distinct shapes let the matrix library reuse its kernels.
-    changes: list[dict[str, object]] = [{"attn_implementation": "eager"}, {"pad_to_multiple_of": 32}]
-    if work.options.engine.precision == "bf16":
-        changes.append({"bf16": False})  # 16-bit weights need no autocast.
+def choices(work: Workload, is_trl: bool) -> list[Setting]:
+    """Changes that may speed a peer up. Each is tried on top of the best setting so far."""
     sizes = (4, work.batch_size) if work.on_gpu else (2, 4, 8, 16, 32, 64)
     row_tokens = work.tokens_by_step[0] / work.batch_size
     useful = [size for size in sizes if work.batch_size % size == 0 and (work.on_gpu or 256 < size * row_tokens < 2048)]
-    changes = [{"per_device_train_batch_size": size} for size in useful] + changes
+    changes: list[Setting] = [{"processes": 2}] * (not work.on_gpu and torch.get_num_threads() > 1)
+    changes += [{"attn_implementation": "eager"}, *({"per_device_train_batch_size": size} for size in useful)]
+    if not is_trl:
+        return changes
+    changes.append({"pad_to_multiple_of": 32})  # Fewer distinct shapes let the matrix library reuse its kernels.
+    if work.options.engine.precision == "bf16":
+        changes.append({"bf16": False})  # 16-bit weights need no autocast.
     if work.on_gpu:
         flat = {"padding_free": True, "max_length": "none", "per_device_train_batch_size": work.batch_size}
         changes += [flat | {"attn_implementation": name} for name in ("flex_attention", "flash_attention_2")]
@@ -32,23 +37,23 @@ def choices(work: Workload) -> list[dict[str, object]]:
     return changes
 
 
-def find_best_setting(work: Workload) -> dict[str, object]:
-    best: dict[str, object] = {"activation_checkpointing": False, "per_device_train_batch_size": 1}
+def find_best_setting(name: str, peer: Peer, work: Workload) -> Setting | None:
+    setting: Setting = {"activation_checkpointing": False, "per_device_train_batch_size": 1}
     if work.options.engine.precision == "bf16":
-        best["dtype"] = "bfloat16"
+        setting["dtype"] = "bfloat16"
     if work.options.data.objective == "dpo":
-        best["precompute_ref_log_probs"] = True  # As with zerotune, the reference's pass is then outside the steps.
+        setting["precompute_ref_log_probs"] = True  # As with zerotune, the reference's pass is then outside the steps.
     fastest = 0.0
-    for change in [{}, *choices(work)]:
+    for change in [{}, *choices(work, name == "trl")]:
         try:
-            speed = run_trl(work, SEARCH_STEPS, best | change).tokens_per_second
+            speed = peer.run(work, SEARCH_STEPS, setting | change).tokens_per_second
         except TrainerFailed as failure:
-            print(f"TRL with {best | change} does not run here: {str(failure).splitlines()[-1]}", flush=True)
+            print(f"{name} with {setting | change} does not run here: {failure}", flush=True)
             continue
-        print(f"TRL with {best | change}: {speed:.0f} tokens/s", flush=True)
+        print(f"{name} with {setting | change}: {speed:.0f} tokens/s", flush=True)
         if speed > fastest:
-            best, fastest = best | change, speed
-    return best
+            setting, fastest = setting | change, speed
+    return setting if fastest else None
 
 
 def workload(argv: list[str], steps: int, folder: Path) -> Workload:
@@ -88,29 +93,33 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, epilog="Other flags are zerotune's.", allow_abbrev=False)
     parser.add_argument("--steps", type=int, default=4, help="the first is not timed")
     parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--trl_setting", type=json.loads, help="JSON of TRL flags, in place of searching for the best")
-    parser.add_argument("--skip_defaults", action="store_true", help="leave out the slow run of TRL's defaults")
+    parser.add_argument(
+        "--settings",
+        type=json.loads,
+        help='which peers to run, and how: {"trl": {...}}. By default all, at the best setting that a search finds. '
+        "null asks for that search, and {} for the peer's defaults.",
+    )
     for name in OTHER_PEERS:
         parser.add_argument(f"--{name}", type=Path, metavar="VENV", help="a virtual environment that holds this peer")
     arguments, argv = parser.parse_known_args()
+    known = {"trl": Peer(peers.trl)}
+    known |= {name: Peer(describe, venv) for name, describe in OTHER_PEERS.items() if (venv := vars(arguments)[name])}
 
     with tempfile.TemporaryDirectory() as folder:
         work, steps = workload(argv, arguments.steps, Path(folder)), arguments.steps
-        setting = arguments.trl_setting or find_best_setting(work)
-        others = {name: venv for name in OTHER_PEERS if (venv := getattr(arguments, name))}
-        results: dict[str, list[Measurement]] = {name: [] for name in ("zerotune", "TRL, best", *others)}
+        settings = {
+            name: find_best_setting(name, known[name], work) if setting is None else setting
+            for name, setting in (arguments.settings or dict.fromkeys(known)).items()
+        }
+        settings = {name: setting for name, setting in settings.items() if setting is not None}
+        results: dict[str, list[Measurement]] = {name: [] for name in ("zerotune", *settings)}
         for _ in range(arguments.repeats):
             results["zerotune"].append(run_zerotune(work, steps))
-            results["TRL, best"].append(run_trl(work, steps, setting))
-            for name, venv in others.items():
-                results[name].append(OTHER_PEERS[name](venv, work, steps, setting))
-        if not arguments.skip_defaults:
-            try:
-                results["TRL, defaults"] = [run_trl(work, steps, {})]
-            except TrainerFailed as failure:
-                print(f"TRL at its defaults does not run here: {str(failure).splitlines()[-1]}")
-    print(f"\n{' '.join(argv)}, {work.options.engine.precision}; TRL's best: {json.dumps(setting)}\n")
-    print_table(results)
+            for name, setting in settings.items():
+                results[name].append(known[name].run(work, steps, setting))
+    print(f"\n{' '.join(argv)}, {work.options.engine.precision}; --settings '{json.dumps(settings)}'\n")
+    if arguments.repeats:
+        print_table(results)
 
 
 if __name__ == "__main__":

@@ -9,7 +9,8 @@ import tempfile
 from pathlib import Path
 
 from compare import workload
-from trainers import COMMANDS, TUNED_ALLOCATOR, flags, trl_command
+from peers import Peer, trl
+from trainers import COMMANDS, TUNED_ALLOCATOR, flags
 
 
 def last_line(command: list[str], environment: dict[str, str]) -> dict[str, float]:
@@ -35,7 +36,7 @@ def main() -> None:
         ours = [str(COMMANDS / "zerotune"), "eval", "--json", *flags(model_name_or_path=model, eval_path=work.rows)]
         commands = {"zerotune": (ours, {})}
         for setting in arguments.trl_setting:
-            command = trl_command(work, 1, setting | {"evaluate": True, "output_dir": folder})
+            command = Peer(trl).command(work, 1, setting | {"evaluate": True, "output_dir": folder})
             commands[f"TRL {json.dumps(setting)}"] = (command, TUNED_ALLOCATOR)
         rounds = [{name: last_line(*command) for name, command in commands.items()} for _ in range(arguments.repeats)]
     for name in commands:

@@ -7,7 +7,8 @@ import tempfile
 from pathlib import Path
 
 from compare import workload
-from trainers import flags, measure, run_zerotune, trl_command
+from peers import Peer, trl
+from trainers import flags, measure, run_zerotune
 
 LEANEST = {"per_device_train_batch_size": 1, "activation_checkpointing": True, "dtype": "bfloat16", "max_length": 8192}
 
@@ -21,7 +22,7 @@ def main() -> None:
             argv = flags(train_path=path, max_len=length, global_batch_size=1, gradient_checkpointing=True)
             work = workload(argv, 1, Path(folder))
             # The allocator's tuning trades memory for speed, so TRL goes without it here.
-            runs = run_zerotune(work, 1), measure(trl_command(work, 1, LEANEST), {}, work, 1)
+            runs = run_zerotune(work, 1), measure(Peer(trl).command(work, 1, LEANEST), {}, work, 1)
             print(f"| {length} | {runs[0].peak_gigabytes:.2f} | {runs[1].peak_gigabytes:.2f} |", flush=True)
 
 

@@ -14,13 +14,12 @@ from pathlib import Path
 import psutil
 import torch
 
-from zerotune.config.derived import DEFAULT_WARMUP_RATIO
 from zerotune.config.options import RunOptions
 
 COMMANDS = Path(sys.executable).parent
 HERE = Path(__file__).parent
 # What zerotune does to glibc's allocator by itself.
-TUNED_ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**31 - 1)}
+TUNED_ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_ARENA_MAX": "1", "MALLOC_TRIM_THRESHOLD_": str(2**31 - 1)}
 STEP_LINE = re.compile(r"^step \d+/.* loss (\S+)|\{'loss': '?([^',]+)")
 
 
@@ -61,60 +60,11 @@ def run_zerotune(work: Workload, steps: int) -> Measurement:
     return measure([*launcher, *work.argv, *flags(max_steps=steps, show_loss_step=1)], {}, work, steps)
 
 
-def trainer_options(work: Workload, steps: int, setting: dict[str, object]) -> dict[str, object]:
-    """What makes the job the same as zerotune's, for any trainer that is built on that of transformers."""
-    rows_per_pass = int(str(setting.get("per_device_train_batch_size", min(8, work.batch_size))))
-    return {
-        "per_device_train_batch_size": rows_per_pass,
-        "gradient_accumulation_steps": work.batch_size // rows_per_pass,
-        "max_steps": steps,
-        "learning_rate": work.options.optimizer.learning_rate,
-        "lr_scheduler_type": "cosine",
-        "warmup_steps": int(DEFAULT_WARMUP_RATIO * steps),
-        "bf16": work.options.engine.precision == "bf16",
-        "fp16": work.options.engine.precision == "fp16",
-        "use_cpu": not work.on_gpu,
-        "logging_steps": 1,
-        "save_strategy": "no",
-        "report_to": "none",
-    }
-
-
-def trl_command(work: Workload, steps: int, setting: dict[str, object]) -> list[str]:
-    """An empty `setting` leaves TRL at its defaults."""
-    tuning, objective, is_new = work.options.tuning, work.options.data.objective, work.options.scratch.from_scratch
-    options = trainer_options(work, steps, setting) | {
-        "model_name_or_path": work.model,
-        "dataset_name": work.rows.parent,
-        "max_length": 4096,
-        "train_sampling_strategy": "sequential",
-        "disable_tqdm": True,
-    }
-    if (
-        objective == "causal"
-        and tuning.train_type in ("lora", "all")
-        and not (is_new or tuning.load_in_4bit or "evaluate" in setting)
-    ):
-        if tuning.train_type == "lora":
-            options |= {
-                "use_peft": True,
-                "lora_r": 16,
-                "lora_alpha": 32,
-                "lora_dropout": 0,
-                "lora_target_modules": "all-linear",
-            }
-        return [str(COMMANDS / "trl"), "sft", "--num_processes=1", *flags(**options | setting)]
-    options |= {"objective": objective, "train_type": tuning.train_type, "trained_names": tuning.freeze_module_name}
-    options |= {"from_scratch": is_new, "load_in_4bit": tuning.load_in_4bit}
-    return [sys.executable, str(HERE / "peer.py"), *flags(**options | setting)]
-
-
-def run_trl(work: Workload, steps: int, setting: dict[str, object]) -> Measurement:
-    return measure(trl_command(work, steps, setting), TUNED_ALLOCATOR if setting else {}, work, steps)
-
-
-def measure(command: list[str], environment: dict[str, str], work: Workload, steps: int) -> Measurement:
-    environment = os.environ | environment | {"PYTHONUNBUFFERED": "1", "OMP_NUM_THREADS": str(torch.get_num_threads())}
+def measure(
+    command: list[str], environment: dict[str, str], work: Workload, steps: int, processes: int = 1
+) -> Measurement:
+    threads = str(torch.get_num_threads() // processes)
+    environment = os.environ | environment | {"PYTHONUNBUFFERED": "1", "OMP_NUM_THREADS": threads}
     ends, losses, lines, peak = [], [], [], [0]
     idle_gpu = _gpu_bytes() if work.on_gpu else 0
     with tempfile.TemporaryDirectory() as output:
@@ -129,7 +79,8 @@ def measure(command: list[str], environment: dict[str, str], work: Workload, ste
 
         def watch_memory() -> None:
             while process.poll() is None:
-                peak[0] = max(peak[0], _gpu_bytes() - idle_gpu if work.on_gpu else _peak_host_bytes(process.pid))
+                held = _gpu_bytes() - idle_gpu if work.on_gpu else _peak_host_bytes(process.pid, processes)
+                peak[0] = max(peak[0], held)
                 time.sleep(0.5)
 
         threading.Thread(target=watch_memory, daemon=True).start()
@@ -149,11 +100,11 @@ def _gpu_bytes() -> int:
     return total - free
 
 
-def _peak_host_bytes(pid: int) -> int:
-    """The high-water mark of the largest process under `pid`: the trainer, not its launcher."""
+def _peak_host_bytes(pid: int, processes: int) -> int:
+    """The high-water marks of the largest processes under `pid`: the trainers, not their launcher."""
     try:
         family = [pid, *(child.pid for child in psutil.Process(pid).children(recursive=True))]
         marks = (re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{member}/status").read_text()) for member in family)
-        return 1024 * max((int(mark[1]) for mark in marks if mark), default=0)
+        return 1024 * sum(sorted(int(mark[1]) for mark in marks if mark)[-processes:])
     except (psutil.Error, OSError):  # A process has just ended.
         return 0

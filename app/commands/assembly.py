@@ -10,11 +10,12 @@ from zerotune import ranks
 from zerotune.commands.planning import Job
 from zerotune.data.packs import Layout
 from zerotune.engine.feed import Feed
+from zerotune.engine.lanes import Lanes, draws_on_shared_chance
 from zerotune.engine.memory import Setting
 from zerotune.engine.selfcheck import choose_route
 from zerotune.errors import UserError
 from zerotune.models.allocator import keep_freed_memory
-from zerotune.models.loading import DTYPES, load_base
+from zerotune.models.loading import load_base
 from zerotune.models.recompute import recompute_top_blocks
 from zerotune.models.structure import most_pack_tokens
 from zerotune.models.tuning import transformers_model, tune
@@ -47,9 +48,6 @@ def load(job: Job) -> tuple[Any, Objective]:
         special_ids = np.intersect1d([*template.tokenizer.added_tokens_decoder, *template.stop_ids], seen).tolist()
     torch.manual_seed(options.batch.seed)
     model = tune(model, job.source, options.tuning, special_ids)
-    for parameter in model.parameters():  # PEFT makes adapters in fp32, and under ZeRO-3 nothing casts them.
-        if parameter.requires_grad and not hasattr(parameter, "ds_id"):
-            parameter.data = parameter.data.to(DTYPES[options.engine.precision])
     ranks.check_in()
     return model, objective_for(transformers_model(model), job.source.tokenizer, options)
 
@@ -78,4 +76,7 @@ def route(job: Job, objective: Objective, engine: Any | None) -> Routed:
     else:  # Off the fast path, the scores cannot be had apart from their module.
         recompute_top_blocks(objective.model, setting.recomputed, only_attention=granularity != "full")
     keep_freed_memory()
-    return Routed(Feed(objective, job.memory.packer(objective, setting)), setting, refusals)
+    if setting.lanes > 1 and job.data.steps and draws_on_shared_chance(objective, sample):
+        setting = replace(setting, lanes=1)
+    lanes = Lanes(objective, setting.lanes) if setting.lanes > 1 else None
+    return Routed(Feed(objective, job.memory.packer(objective, setting), lanes), setting, refusals)

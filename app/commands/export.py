@@ -8,11 +8,10 @@ from typing import Any
 import torch
 from safetensors import SafetensorError
 
-from zerotune import ranks
+from zerotune import durable, ranks
 from zerotune.commands.preparation import prompt_settings
 from zerotune.config.options import ExportOptions, ModelOptions
 from zerotune.config.values import Values, build
-from zerotune.engine import durable
 from zerotune.errors import ReportedError, UserError
 from zerotune.models import chatglm
 from zerotune.models.allocator import frugal_loading

@@ -18,7 +18,7 @@ from zerotune.engine.hardware import Hardware
 from zerotune.errors import UserError
 from zerotune.models.allocator import keep_freed_memory
 from zerotune.models.generation import Generator, batches_by_length
-from zerotune.models.loading import DTYPES, load_base
+from zerotune.models.loading import load_base
 from zerotune.models.source import ModelSource
 from zerotune.models.structure import context_length
 from zerotune.models.tuning import as_saved, transformers_model, tune
@@ -55,12 +55,8 @@ def run(given: Values) -> None:
 
 def _generator(source: ModelSource, template: Template, options: GenerateOptions) -> Generator:
     hardware, tuning = Hardware.survey(), as_saved(source)
-    precision = hardware.precision(options.precision)
-    model = load_base(source, precision, hardware.device, tuning.load_in_4bit)
+    model = load_base(source, hardware.precision(options.precision), hardware.device, tuning.load_in_4bit)
     model = transformers_model(tune(model, source, tuning))
-    for parameter in model.parameters():
-        if parameter.requires_grad:
-            parameter.data = parameter.data.to(DTYPES[precision])
     keep_freed_memory()
     torch.manual_seed(options.seed)
     return Generator(model.to(hardware.device).eval(), template.stop_ids, options.max_new_tokens, options.temperature)

@@ -1,5 +1,6 @@
 """Everything about a run that can be decided, and can go wrong, before weights load."""
 
+import itertools
 import json
 from dataclasses import dataclass, replace
 from typing import Any
@@ -15,6 +16,7 @@ from zerotune.config.ds_file import DsFile
 from zerotune.config.options import EngineOptions, RunOptions
 from zerotune.config.values import Values, flatten
 from zerotune.data.dataset import PromptDataset
+from zerotune.data.packs import Layout
 from zerotune.data.steps import Steps
 from zerotune.engine.best import Criterion
 from zerotune.engine.evaluation import HeldOut
@@ -97,7 +99,8 @@ def plan_job(
         int(dataset.lengths.max()) if options.data.objective == "dpo" else dataset.longest for dataset in datasets
     )
     step_tokens = _step_tokens(data.steps, hardware.ranks) if data.steps else 2**31
-    memory = MemoryModel(Shape.of(skeleton), hardware, options, longest, step_tokens)
+    shares_much = bool(data.steps and _shares_much(data.steps, sketch))
+    memory = MemoryModel(Shape.of(skeleton), hardware, options, longest, step_tokens, shares_much)
     options = replace(options, engine=replace(options.engine, zero_stage=memory.choose().stage))
     config = ds_config(
         file, options.engine, options.optimizer.max_grad_norm, memory.shape.trainable, hardware.is_gpu, ranks.say
@@ -164,6 +167,13 @@ def _step_tokens(steps: Steps, rank_count: int) -> int:
         sum(len(sequence.input_ids) for example in steps[step].examples for sequence in example) for step in (1, 2)
     ]
     return int(1.25 * np.max(tokens) / rank_count)
+
+
+def _shares_much(steps: Steps, sketch: Objective) -> bool:
+    """Whether a third of the first step's tokens lie in common prefixes."""
+    rows = sorted((unit.sequences[0].input_ids for unit in sketch.units(steps[1], 0)), key=np.ndarray.tobytes)
+    shared = sum(itertools.starmap(sketch.reading.shared_length, itertools.pairwise(rows)))
+    return Layout.TREE in sketch.layouts and 3 * shared > sum(map(len, rows))
 
 
 def _keep_batch_size(options: RunOptions, earlier: RunRecord | None, rank_count: int) -> RunOptions:

@@ -39,7 +39,7 @@ def describe_setting(job: Job, setting: Setting) -> str:
     return (
         f"{hardware.ranks} x {hardware.name}, {engine.precision}, ZeRO stage {setting.stage}"
         f"{' with offload' * engine.offload}, {setting.pack_tokens} tokens a pack, "
-        f"{setting.recomputed} layers recomputed"
+        f"{f'{setting.lanes} packs at a time, ' * (setting.lanes > 1)}{setting.recomputed} layers recomputed"
     )
 
 

@@ -1,10 +1,14 @@
-"""Divides a step among ranks and packs. Every rank computes the same division."""
+"""Divides a step among ranks, lanes and packs. Every rank computes the same division."""
 
 import heapq
+import itertools
 import math
 from dataclasses import dataclass
 
 from zerotune.data.packs import Layout, Reading, Unit
+
+# Packs go side by side unless sharing less and waiting for the slower lane cost more than this factor.
+LANE_GAIN = 1.2
 
 
 @dataclass(frozen=True)
@@ -40,6 +44,10 @@ class _Item:
         return self.size - shared + costs.attended_pair * (self.pairs - shared**2 / 2) + costs.label * self.labels
 
 
+def _units(pack: list[_Item]) -> list[Unit]:
+    return [item.unit for item in pack]
+
+
 @dataclass(frozen=True)
 class Packer:
     layout: Layout
@@ -53,36 +61,57 @@ class Packer:
     def share(self, units: list[Unit], rank: int) -> list[tuple[list[Unit], int]]:
         """The units and the weight of each of the rank's packs."""
         items = self._items(units)
-        shares = self._shares(items)
-        own = self._fill_packs(shares[rank])
+        shares = self._shares(items, self.ranks)
+        own = [_units(pack) for pack in self._fill_packs(shares[rank])]
         passes = max(len(self._fill_packs(share)) for share in shares) if self.in_lockstep else 1
         filler = [min(items, key=lambda item: item.size).unit]
         return [(group, 1) for group in own] + [(filler, 0)] * (passes - len(own))
 
+    def side_by_side(self, units: list[Unit], rank: int, lanes: int) -> list[list[Unit]]:
+        """The rank's packs in the order in which its lanes should start them, or none where lanes would not pay."""
+        items = self._shares(self._items(units), self.ranks)[rank]
+        if len(items) < lanes:
+            return []
+        timed, end = [], 0.0
+        for lane in self._shares(items, lanes):
+            start = 0.0
+            for pack in self._fill_packs(lane):
+                timed.append((start, _units(pack)))
+                start += self._cost(pack)
+            end = max(end, start)
+        if lanes * end > LANE_GAIN * sum(map(self._cost, self._fill_packs(items))):
+            return []
+        return [pack for _, pack in sorted(timed, key=lambda entry: entry[0])]
+
     def all_packs(self, units: list[Unit]) -> list[list[Unit]]:
-        return [pack for share in self._shares(self._items(units)) for pack in self._fill_packs(share)]
+        shares = self._shares(self._items(units), self.ranks)
+        return [_units(pack) for share in shares for pack in self._fill_packs(share)]
 
     def _items(self, units: list[Unit]) -> list[_Item]:
         return sorted((_Item(unit, self.layout, self.reading) for unit in units), key=lambda item: item.order)
 
-    def _shares(self, items: list[_Item]) -> list[list[_Item]]:
-        """Hands out families of similar sequences, the costliest first, each to the rank with the least work."""
-        if self.ranks == 1:
+    def _cost(self, pack: list[_Item]) -> float:
+        shared = [0, *(item.shared_with(before) for before, item in itertools.pairwise(pack))]
+        return sum(item.cost(length, self.costs) for item, length in zip(pack, shared, strict=True))
+
+    def _shares(self, items: list[_Item], workers: int) -> list[list[_Item]]:
+        """Hands out families of similar sequences, the costliest first, each to the worker with the least work."""
+        if workers == 1:
             return [items]
-        loads = [(0.0, rank) for rank in range(self.ranks)]
-        shares: list[list[int]] = [[] for _ in range(self.ranks)]
-        for cost, members in sorted(self._families(items), reverse=True):
-            load, rank = loads[0]
-            heapq.heapreplace(loads, (load + cost, rank))
-            shares[rank] += members
+        loads = [(0.0, worker) for worker in range(workers)]
+        shares: list[list[int]] = [[] for _ in range(workers)]
+        for cost, members in sorted(self._families(items, workers), reverse=True):
+            load, worker = loads[0]
+            heapq.heapreplace(loads, (load + cost, worker))
+            shares[worker] += members
         return [[items[index] for index in sorted(share)] for share in shares]
 
-    def _families(self, items: list[_Item]) -> list[tuple[float, list[int]]]:
-        """Runs of sequences that share much, none larger than a rank's fair share."""
-        common = items[-1].shared_with(items[0])  # Every rank computes this part anyway.
-        shared = [common, *(item.shared_with(before) for before, item in zip(items, items[1:], strict=False))]
+    def _families(self, items: list[_Item], workers: int) -> list[tuple[float, list[int]]]:
+        """Runs of sequences that share much, none larger than a worker's fair share."""
+        common = items[-1].shared_with(items[0])  # Every worker computes this part anyway.
+        shared = [common, *(item.shared_with(before) for before, item in itertools.pairwise(items))]
         added = [item.cost(length, self.costs) for item, length in zip(items, shared, strict=True)]
-        fair_share = sum(added) / self.ranks
+        fair_share = sum(added) / workers
         families: list[tuple[float, list[int]]] = []
         for index, item in enumerate(items):
             alone = item.cost(common, self.costs)
@@ -94,8 +123,8 @@ class Packer:
                 families.append((alone, [index]))
         return families
 
-    def _fill_packs(self, share: list[_Item]) -> list[list[Unit]]:
-        packs: list[list[Unit]] = []
+    def _fill_packs(self, share: list[_Item]) -> list[list[_Item]]:
+        packs: list[list[_Item]] = []
         size = shortest = 0
         least = min(self.pack_tokens, self.enough_tokens)
         for index, item in enumerate(share):
@@ -111,5 +140,5 @@ class Packer:
             if not (packs and fits):
                 packs.append([])
                 size, shortest = item.size, item.longest
-            packs[-1].append(item.unit)
+            packs[-1].append(item)
         return packs

@@ -105,13 +105,12 @@ class Evaluator:
                 self.between()
             batch = self.feed.for_scoring().batch(chunk, seed_from(held_out.seed, index), sources=1)
             weight += float(batch.weights[0])
-            for pack in batch.packs:
-                totals.add(pack, objective(pack)[1])
+            for pack, scores in self.feed.scored(batch.packs, batch.lanes):
+                totals.add(pack, scores)
         loss, accuracy = (float(total[0]) / weight for total in totals.over_ranks()[:2])
-        scores = {"loss": loss, "perplexity": math.exp(min(loss, 700))} if objective.counts_tokens else {"loss": loss}
-        return {
-            name: score if math.isfinite(loss) else None for name, score in (scores | {"accuracy": accuracy}).items()
-        }
+        perplexity = {"perplexity": math.exp(min(loss, 700))} if objective.counts_tokens else {}
+        named = {"loss": loss, **perplexity, "accuracy": accuracy}
+        return named if math.isfinite(loss) else dict.fromkeys(named)
 
     def _predictions(self, questions: list[Any]) -> list[dict[str, str]]:
         assert self.template

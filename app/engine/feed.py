@@ -14,6 +14,7 @@ from zerotune import ranks
 from zerotune.data.balance import Packer
 from zerotune.data.packs import Pack, Unit
 from zerotune.data.steps import Step, Steps, seed_from
+from zerotune.engine.lanes import Lanes
 from zerotune.objectives.base import Objective
 
 
@@ -22,6 +23,7 @@ class Batch:
     """Counts cover all ranks."""
 
     packs: list[Pack]
+    lanes: Lanes | None  # if the packs are to run side by side
     examples: int
     tokens: int
     label_tokens: int
@@ -33,23 +35,30 @@ class Batch:
 class Feed:
     objective: Objective
     packer: Packer
+    lanes: Lanes | None = None
 
     def for_scoring(self) -> "Feed":
         """Without a backward pass nothing is kept, so larger packs fit, and stay in a CPU's cache."""
         packer = self.packer
-        return Feed(
-            self.objective, replace(packer, pack_tokens=2 * packer.pack_tokens, enough_tokens=2 * packer.enough_tokens)
+        return replace(
+            self, packer=replace(packer, pack_tokens=2 * packer.pack_tokens, enough_tokens=2 * packer.enough_tokens)
         )
 
-    def packs(self, units: list[Unit]) -> list[Pack]:
+    def packs(self, units: list[Unit]) -> tuple[list[Pack], Lanes | None]:
+        if self.lanes and (groups := self.packer.side_by_side(units, ranks.rank(), self.lanes.count)):
+            return list(map(self.objective.collate, groups)), self.lanes
         shares = self.packer.share(units, ranks.rank())
-        return [self._pinned(replace(self.objective.collate(group), weight=weight)) for group, weight in shares]
+        return [self._pinned(replace(self.objective.collate(group), weight=weight)) for group, weight in shares], None
+
+    def scored(self, packs: list[Pack], lanes: Lanes | None) -> Iterator[tuple[Pack, Tensor]]:
+        """Each pack with its units' scores."""
+        return zip(packs, lanes.score(packs) if lanes else (self.objective(pack)[1] for pack in packs), strict=True)
 
     def batch(self, step: Step, seed: int, sources: int) -> Batch:
         units = self.objective.units(step, seed)
         sequences = [sequence for unit in units for sequence in unit.sequences]
         return Batch(
-            self.packs(units),
+            *self.packs(units),
             len(step.examples),
             sum(len(sequence.input_ids) for sequence in sequences),
             sum(len(self.objective.reading.label_places(sequence)) for sequence in sequences),

@@ -1,5 +1,6 @@
 """What the machine offers, and how to make the most of its cores and allocator."""
 
+import math
 import os
 import re
 import resource
@@ -32,6 +33,7 @@ class Hardware:
     has_fast_bf16: bool
     ranks: int
     neighbours: int  # ranks on one host, at most
+    threads: int = 1  # divides the count of every rank
 
     @classmethod
     def survey(cls) -> "Hardware":
@@ -47,8 +49,8 @@ class Hardware:
         else:
             device, name, memory = torch.device("cpu"), "CPU", host_memory() // neighbours
             fast_bf16 = torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
-        memories, abilities = zip(*ranks.gather((memory, bool(fast_bf16))), strict=True)
-        return cls(name, device, min(memories), all(abilities), ranks.count(), neighbours)
+        memories, abilities, threads = zip(*ranks.gather((memory, fast_bf16, torch.get_num_threads())), strict=True)
+        return cls(name, device, min(memories), all(abilities), ranks.count(), neighbours, math.gcd(*threads))
 
     @classmethod
     def imagined(cls, gpus: int, gigabytes: float) -> "Hardware":

@@ -75,9 +75,11 @@ def train(engine: Any, steps: Steps, feed: Feed, first: int, last: int) -> Itera
 def _take_step(engine: Any, batch: Batch, seed: int) -> tuple[Any, Any, int]:
     totals = Totals(len(batch.weights), engine.device)
     share = ranks.count() / float(batch.weights.sum())  # DeepSpeed averages over ranks.
-    for index, pack in enumerate(batch.packs):
-        torch.manual_seed(seed_from(seed, index))
-        loss, scores = engine(pack)
+    seeds = [seed_from(seed, index) for index in range(len(batch.packs))]
+    known = batch.lanes.differentiate(batch.packs, seeds) if batch.lanes else [None] * len(seeds)
+    for pack, pack_seed, result in zip(batch.packs, seeds, known, strict=True):
+        torch.manual_seed(pack_seed)
+        loss, scores = engine(pack, result)
         totals.add(pack, scores)
         # The zero term spoils the gradient of a loss that is not finite.
         engine.backward(loss * (share * pack.weight + 0 * loss.detach()), scale_wrt_gas=False)

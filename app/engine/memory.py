@@ -1,6 +1,6 @@
 """A model of memory, from which the ZeRO stage, the pack size and recomputation follow."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from zerotune.config.ds_config import BUCKET_ELEMENTS, LIVE_ELEMENTS
 from zerotune.config.options import RunOptions
@@ -14,8 +14,10 @@ from zerotune.objectives.base import Objective
 
 USABLE_SHARE = 0.85  # The rest allows for this model's error.
 # Larger packs are no faster, and smaller ones than these are slower than recomputing.
-CPU_PACK_TOKENS, GPU_PACK_TOKENS = 1024, 16384
+CPU_PACK_TOKENS, GPU_PACK_TOKENS = 1280, 16384
 CPU_LEAST_TOKENS, GPU_LEAST_TOKENS = 128, 1024
+CPU_SHARING_TOKENS = 4096  # Where rows share much, each further pack computes the shared part again.
+CPU_LANES = 2
 PROCESS_BYTES, CUDA_BYTES = 0.72e9, 1e9  # the libraries, before any model
 WITH_HOLES = 1.2  # Activations come and go in many sizes, and leave holes between them.
 MASTER_BYTES = 12  # fp32 weight and two moments
@@ -27,6 +29,7 @@ class Setting:
     stage: int
     recomputed: int  # blocks
     pack_tokens: int
+    lanes: int = 1  # packs at a time
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,7 @@ class MemoryModel:
     options: RunOptions  # with its precision chosen
     longest_unit: int
     step_tokens: int  # about the most that one rank computes in a step
+    shares_much: bool
     # What a model that is off the fast path keeps besides.
     keeps_logits: bool = False
     keeps_all_scores: bool = False
@@ -68,11 +72,14 @@ class MemoryModel:
             else 4 * own * (value == 2)
         )
         held = (CUDA_BYTES if self.hardware.is_gpu else PROCESS_BYTES) + weights + masters + gradients + bucket
-        return held + max(stepping * (not self._offloads), WITH_HOLES * self._activation_bytes(setting))
+        computing = setting.lanes * WITH_HOLES * self._activation_bytes(setting)
+        if setting.lanes > 1:  # Each makes a gradient of its own, and one more may be waiting.
+            computing += (setting.lanes + 1) * value * shape.trainable
+        return held + max(stepping * (not self._offloads), computing)
 
     def _activation_bytes(self, setting: Setting) -> float:
         shape, value, on_gpu = self.shape, self._value, self.hardware.is_gpu
-        tokens = max(self.longest_unit, min(setting.pack_tokens, self.step_tokens))
+        tokens = max(self.longest_unit, min(setting.pack_tokens, self.step_tokens // setting.lanes))
         scores = 0 if on_gpu else shape.heads * min(KEPT_PAIRS, tokens * (self.longest_unit // 3 + 64))
         if self.keeps_all_scores:  # in fp32, and in their own type
             scores = shape.heads * tokens * self.longest_unit * (value + 4) // value
@@ -140,11 +147,16 @@ class MemoryModel:
         least = asked or max(self.longest_unit, GPU_LEAST_TOKENS if on_gpu else CPU_LEAST_TOKENS)
         counts = range(most + 1) if recompute is None else [most * recompute]
         recomputed = next((count for count in counts if self.fits(Setting(stage, count, least))), counts[-1])
+        useful = GPU_PACK_TOKENS if on_gpu else CPU_SHARING_TOKENS if self.shares_much else CPU_PACK_TOKENS
         # Rows share a long prefix only if there is room beside the longest.
-        tokens = asked or max(GPU_PACK_TOKENS if on_gpu else CPU_PACK_TOKENS, self.longest_unit * 5 // 4)
+        tokens = asked or max(useful, self.longest_unit * 5 // 4)
         while not asked and tokens > self.longest_unit and not self.fits(Setting(stage, recomputed, tokens)):
             tokens = max(self.longest_unit, tokens * 7 // 8)
-        return Setting(stage, recomputed, tokens)
+        setting = Setting(stage, recomputed, tokens)
+        # Lanes need whole weights, no loss scale, and no recomputation, which rewinds torch's one random stream.
+        is_free = not (on_gpu or stage > 1 or recomputed or self.options.engine.precision == "fp16")
+        wide = replace(setting, lanes=CPU_LANES)
+        return wide if is_free and self.hardware.threads % CPU_LANES == 0 and self.fits(wide) else setting
 
     def choose(self) -> Setting:
         """The fastest that fits, or else the smallest."""

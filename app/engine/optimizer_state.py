@@ -14,8 +14,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
-from zerotune import ranks
-from zerotune.engine import durable
+from zerotune import durable, ranks
 from zerotune.engine.fragments import fragments, inner_optimizer, spread_masters
 from zerotune.errors import ReportedError
 

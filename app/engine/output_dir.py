@@ -10,10 +10,9 @@ from typing import Any
 
 import yaml
 
-from zerotune import ranks
+from zerotune import durable, ranks
 from zerotune.config.parsing import DERIVED_KEY
 from zerotune.config.values import Values
-from zerotune.engine import durable
 from zerotune.errors import ReportedError, UserError
 
 CONFIG_FILE = "config.yaml"

@@ -28,8 +28,8 @@ def measure_margins(feed: Feed, steps: Iterable[Step], margins: dict[int, float]
             continue
         own: dict[int, float] = {}
         with evaluating(feed.objective):
-            for pack in feed.for_scoring().packs(units):
-                chosen, rejected = feed.objective(pack)[1][:, 0].view(-1, 2).T
+            for pack, scores in feed.scored(*feed.for_scoring().packs(units)):
+                chosen, rejected = scores[:, 0].view(-1, 2).T
                 if pack.weight:
                     own |= zip(
                         (pair_key(unit.sequences) for unit in pack.units), (rejected - chosen).tolist(), strict=True

@@ -14,9 +14,9 @@ import torch
 from deepspeed.utils import safe_get_full_fp32_param
 from torch import Tensor, nn
 
-from zerotune import ranks
+from zerotune import durable, ranks
 from zerotune.config.options import OutputOptions
-from zerotune.engine import durable, optimizer_state, saves
+from zerotune.engine import optimizer_state, saves
 from zerotune.engine.fragments import unsharded_masters
 from zerotune.engine.hardware import host_memory
 from zerotune.engine.memory import MASTER_BYTES

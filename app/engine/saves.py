@@ -5,8 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from zerotune import ranks
-from zerotune.engine import durable
+from zerotune import durable, ranks
 from zerotune.engine.output_dir import read_json
 from zerotune.errors import UserError
 

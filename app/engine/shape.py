@@ -7,6 +7,7 @@ from torch import nn
 
 from zerotune.data.balance import Costs
 from zerotune.models.structure import attention_modules, blocks_of, count_parameters, depths
+from zerotune.models.tuning import transformers_model
 from zerotune.models.writing import saved_tensors
 
 
@@ -31,7 +32,7 @@ class Shape:
     @classmethod
     def of(cls, skeleton: Any) -> "Shape":
         """`skeleton` may be PEFT's wrapper."""
-        model = skeleton.get_base_model() if hasattr(skeleton, "peft_config") else skeleton
+        model = transformers_model(skeleton)
         config, blocks = model.config.get_text_config(), blocks_of(model)
         chosen = getattr(config, "num_experts_per_tok", None) or 1
         vocabulary, hidden = model.get_output_embeddings().weight.shape

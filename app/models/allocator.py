@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_MMAP_MAX = -1, -3, -4
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_MMAP_MAX, M_ARENA_MAX = -1, -3, -4, -8
 MADV_PAGEOUT = 21
 HAS_GLIBC = platform.libc_ver()[0] == "glibc"
 
@@ -22,6 +22,7 @@ def keep_freed_memory() -> None:
     if HAS_GLIBC:
         ctypes.CDLL(None).mallopt(M_MMAP_MAX, 0)
         ctypes.CDLL(None).mallopt(M_TRIM_THRESHOLD, 2**31 - 1)
+        ctypes.CDLL(None).mallopt(M_ARENA_MAX, 1)  # A thread's own heaps are handed back whatever the threshold.
 
 
 @contextmanager

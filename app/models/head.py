@@ -12,9 +12,10 @@ from peft.utils.other import TrainableTokensWrapper
 from torch import Tensor, nn
 
 CPU_LOGITS, GPU_LOGITS = 1 << 24, 1 << 28  # per chunk
-CACHED_LOGITS = 1 << 20  # A CPU takes the softmax of this many at a time, while they are in its cache.
+CACHED_LOGITS = 1 << 18  # A core takes the softmax of this many at a time, while they are in its cache.
 # The head's gradient sums over a chunk before any loss scale is known; this keeps that within fp16's range.
 HEADROOM = 64
+LEAST_PROBABILITY = 1e-30
 
 
 @dataclass(frozen=True)
@@ -105,7 +106,7 @@ class _ChunkedLoss(torch.autograd.Function):
     ) -> tuple[Tensor, Tensor, Tensor]:
         on_cpu, vocabulary = hidden.device.type == "cpu", len(weight)
         rows = max(1, (CPU_LOGITS if on_cpu else GPU_LOGITS) // vocabulary)
-        softmax_rows = max(1, CACHED_LOGITS // vocabulary) if on_cpu else rows
+        softmax_rows = torch.get_num_threads() * max(1, CACHED_LOGITS // vocabulary) if on_cpu else rows
         kinds = ((hidden.shape, torch.float32), (weight.shape, weight.dtype), ((vocabulary,), torch.float32))
         ctx.dtype = weight.dtype
         ctx.gradients = hidden_gradient, weight_gradient, bias_gradient = [
@@ -118,10 +119,10 @@ class _ChunkedLoss(torch.autograd.Function):
             logits = nn.functional.linear(hidden[chunk], weight, bias)
             for part, part_targets in zip(logits.split(softmax_rows), targets[chunk].split(softmax_rows), strict=True):
                 transformed = transform(part.float())
-                log_probabilities = transformed.log_softmax(-1)
-                parts.append(-log_probabilities.gather(1, part_targets[:, None])[:, 0])
+                probabilities, part_losses = _softmax_and_losses(transformed, part_targets[:, None])
+                parts.append(part_losses[:, 0])
                 if any(needs):
-                    part.copy_(_gradient(log_probabilities, part_targets, transformed, transform))
+                    part.copy_(_gradient(probabilities, part_targets, transformed, transform))
                 else:  # On a CPU, only NumPy's argmax is vectorised.
                     likeliest.append(torch.from_numpy(transformed.numpy().argmax(-1)) if on_cpu else part.argmax(-1))
             if hidden_gradient is not None:
@@ -146,9 +147,19 @@ class _ChunkedLoss(torch.autograd.Function):
         return *(None if inner is None else inner.mul_(factor).to(ctx.dtype) for inner, factor in factors), *[None] * 4
 
 
-def _gradient(log_probabilities: Tensor, targets: Tensor, transformed: Tensor, transform: LogitTransform) -> Tensor:
-    """Of each row's loss, by its logits. It overwrites `log_probabilities`."""
-    gradient = log_probabilities.exp_().scatter_add_(1, targets[:, None], transformed.new_full((len(targets), 1), -1))
+def _softmax_and_losses(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    if logits.is_cpu:  # There this is twice as fast, but a target's probability may underflow.
+        probabilities = logits.softmax(-1)
+        if (chances := probabilities.gather(1, targets)).min() > LEAST_PROBABILITY:
+            return probabilities, -chances.log()
+    logarithms = logits.log_softmax(-1)
+    losses = -logarithms.gather(1, targets)
+    return logarithms.exp_(), losses
+
+
+def _gradient(probabilities: Tensor, targets: Tensor, transformed: Tensor, transform: LogitTransform) -> Tensor:
+    """Of each row's loss, by its logits. It overwrites `probabilities`."""
+    gradient = probabilities.scatter_add_(1, targets[:, None], transformed.new_full((len(targets), 1), -1))
     if transform.cap is not None:
         gradient *= 1 - (transformed / transform.cap).square()
     return gradient if transform.scale == 1 else gradient.mul_(transform.scale)

@@ -63,7 +63,7 @@ class TilePlan:
         outputs = []
         for band, keys, queries in zip(self.bands, self.keys, band_queries, strict=True):
             attend = functools.partial(_attend_band, band, keys, softcap, dropout, softmax)
-            if len(self.bands) > 1 or not settings.keeps_scores:
+            if band is not self.bands[0] or not settings.keeps_scores:
                 attend = functools.partial(checkpoint, attend, use_reentrant=False)
             outputs += attend(queries, key[0], value[0], sinks)
         return torch.cat(outputs).flatten(1, 2)[None]

@@ -61,6 +61,15 @@ def as_saved(source: ModelSource) -> TuningOptions:
 
 def tune(model: Any, source: ModelSource, options: TuningOptions, special_ids: Sequence[int] = ()) -> Any:
     """Works on a skeleton too, where it finds every mistake. `special_ids` are special tokens in the data."""
+    dtype = model.dtype
+    model = _with_method(model, source, options, special_ids)
+    for parameter in model.parameters():  # PEFT makes adapters in fp32, and under ZeRO-3 nothing casts them.
+        if parameter.requires_grad and not hasattr(parameter, "ds_id"):
+            parameter.data = parameter.data.to(dtype)
+    return model
+
+
+def _with_method(model: Any, source: ModelSource, options: TuningOptions, special_ids: Sequence[int]) -> Any:
     if options.train_type == "lora" and source.adapter:
         return load_lora(model, source, options.lora_dropout)
     if options.train_type == "lora":

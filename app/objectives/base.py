@@ -66,7 +66,11 @@ class Objective(nn.Module):
     def collate(self, units: list[Unit]) -> Pack:
         return collate(units, self.route.layout, self.reading)
 
-    def forward(self, pack: Pack) -> tuple[Tensor, Tensor]:
+    def forward(self, pack: Pack, known: tuple[Tensor, Tensor] | None = None) -> tuple[Tensor, Tensor]:
+        """DeepSpeed takes only a loss that has come through here, so one that is known passes through."""
+        return known or self.losses(pack)
+
+    def losses(self, pack: Pack) -> tuple[Tensor, Tensor]:
         """The summed loss, and for each unit its loss and its right answers."""
         scored = self.score(pack, self.on_device(pack.counts))
         return scored.total, self.by_sequence(pack, torch.stack([scored.losses, scored.correct], dim=1))

@@ -24,9 +24,9 @@ class CausalObjective(Objective):
             sample[5] = token
         return super().probe(sample)
 
-    def forward(self, pack: Pack) -> tuple[Tensor, Tensor]:
+    def losses(self, pack: Pack) -> tuple[Tensor, Tensor]:
         if not balances_experts(self.model.config):
-            return super().forward(pack)
+            return super().losses(pack)
         # Only the model knows its whole loss, and only row by row.
         inputs, label_at, targets = self.inputs(pack), self.on_device(pack.label_at), self.on_device(pack.targets)
         labels = torch.full_like(inputs["input_ids"], UNLABELLED).index_copy(1, label_at + 1, targets[None])

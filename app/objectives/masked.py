@@ -87,16 +87,16 @@ class MaskedObjective(Objective):
             segments.flat[start + int(unit.facts[0]) : start + len(unit.sequences[0].input_ids)] = 1
         return replace(pack, inputs=pack.inputs | {"token_type_ids": segments})
 
-    def forward(self, pack: Pack) -> tuple[Tensor, Tensor]:
+    def losses(self, pack: Pack) -> tuple[Tensor, Tensor]:
         if not self.has_pairs:
-            return super().forward(pack)
+            return super().losses(pack)
         starts, verdicts = self.on_device(pack.starts), []
         with (
             # The pooler reads each row's first token, and a pack holds many rows in one.
             self.model.base_model.pooler.register_forward_pre_hook(lambda _, args: args[0].flatten(0, 1)[starts, None]),
             self.model.register_forward_hook(lambda _, __, output: verdicts.append(output.seq_relationship_logits)),
         ):
-            loss, scores = super().forward(pack)
+            loss, scores = super().losses(pack)
         _, is_foreign, weights = self.on_device(np.array([unit.facts for unit in pack.units], np.float32)).T
         pair_losses = nn.functional.cross_entropy(verdicts[0].float(), is_foreign.long(), reduction="none") * weights
         return loss + pair_losses.sum(), scores + torch.stack([pair_losses.detach(), 0 * weights], dim=1)

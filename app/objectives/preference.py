@@ -40,9 +40,9 @@ class PreferenceObjective(CausalObjective):
     def weight(self, unit: Unit) -> int:
         return 1
 
-    def forward(self, pack: Pack) -> tuple[Tensor, Tensor]:
+    def losses(self, pack: Pack) -> tuple[Tensor, Tensor]:
         if not pack.units[0].facts:  # The self-check and the reference ask for plain log-probabilities.
-            return super().forward(pack)
+            return super().losses(pack)
         reference = self.on_device(np.array([unit.facts[0] for unit in pack.units], np.float32))
 
         def rewards(losses: Tensor) -> Tensor:

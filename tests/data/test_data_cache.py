@@ -135,9 +135,9 @@ def test_one_tokenises_while_others_wait(model, file_of, folder, start_writer, m
 def test_a_killed_writer_blocks_nobody_and_leaves_nothing(model, file_of, folder, start_writer):
     path = file_of(*PAIRS)
     start_writer(path, 600).kill()
-    assert list(folder.glob("*.partial"))
+    assert list(folder.glob(".partial-*"))
     assert len(examples(model, train_path=path, cache_dir=folder)) == 10
-    assert not list(folder.glob("*.partial"))
+    assert not list(folder.glob(".partial-*"))
 
 
 def stall(model, path, folder):

@@ -4,7 +4,6 @@ import fcntl
 import functools
 import os
 import sys
-import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -12,7 +11,7 @@ from typing import BinaryIO
 
 from tqdm import tqdm
 
-from zerotune import __version__
+from zerotune import __version__, durable
 from zerotune.config.data_options import CLEANING_DEFAULTS
 from zerotune.data.dataset import PromptDataset, Tally
 from zerotune.data.encoders import Encoder
@@ -108,16 +107,9 @@ def _with_progress(blocks: Iterator[Block], title: str) -> Iterator[Block]:
 
 @contextmanager
 def _written_aside(path: Path) -> Iterator[BinaryIO]:
-    aside = path.with_suffix(f".{uuid.uuid4().hex}.partial")
-    try:
-        with aside.open("wb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        aside.replace(path)
-    finally:
-        aside.unlink(missing_ok=True)
-    for leftover in path.parent.glob(f"{path.stem}.*.partial"):  # of writers that were killed
+    with durable.writing(path) as file:
+        yield file
+    for leftover in path.parent.glob(f"{durable.ASIDE}*-{path.name}"):  # of writers that were killed
         with suppress(OSError):
             leftover.unlink()
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from transformers.activations import NewGELUActivation
 
 from zerotune.models.fused import rotary
-from zerotune.models.fused.dropout import dropout
+from zerotune.models.fused.dropout import dropout_forward
 from zerotune.models.fused.lora import is_plain_lora, lora_forward
 from zerotune.models.fused.norm import rms_norm_forward, weight_offset
 
@@ -39,5 +39,5 @@ def _forward_for(module: Any) -> Callable[..., Tensor] | None:
     if type(module) is NewGELUActivation:
         return functools.partial(nn.functional.gelu, approximate="tanh")
     if type(module) is nn.Dropout and 0 < module.p < 1:
-        return lambda inputs: dropout(inputs, module.p) if module.training else inputs
+        return functools.partial(dropout_forward, module)
     return None

@@ -27,7 +27,10 @@ def lora_forward(module: Any, inputs: Tensor) -> Tensor:
 
 
 class _LoraLinear(torch.autograd.Function):
-    """The adapter's product is added into the base layer's result, in both directions."""
+    """The base layer's product is added onto the adapter's, in both directions.
+
+    The other order is faster, but in 16 bits it rounds a small update away.
+    """
 
     @staticmethod
     def forward(
@@ -64,4 +67,5 @@ class _LoraLinear(torch.autograd.Function):
                 inputs_gradient, dropped_gradient = (flat @ weight).view(shape), through_adapter.view(shape)
             else:
                 inputs_gradient = through_adapter.addmm_(flat, weight).view(shape)
-        return inputs_gradient, dropped_gradient, narrow_gradient.T @ adapter_inputs, flat.T @ narrow, *[None] * 4
+        up_gradient = (narrow.T @ flat).T.contiguous()  # It is cheaper to transpose the narrow side.
+        return inputs_gradient, dropped_gradient, narrow_gradient.T @ adapter_inputs, up_gradient, *[None] * 4

@@ -3,7 +3,10 @@
 import os
 import shutil
 import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import BinaryIO
 
 ASIDE = ".partial-"
 
@@ -21,14 +24,21 @@ def flush(path: Path) -> None:
         os.close(descriptor)
 
 
-def write_bytes(path: Path, content: bytes) -> None:
+@contextmanager
+def writing(path: Path) -> Iterator[BinaryIO]:
     aside = aside_of(path)
     try:
-        aside.write_bytes(content)
+        with aside.open("wb") as file:
+            yield file
         flush(aside)
         aside.rename(path)
     finally:
         aside.unlink(missing_ok=True)
+
+
+def write_bytes(path: Path, content: bytes) -> None:
+    with writing(path) as file:
+        file.write(content)
 
 
 def publish(aside: Path, folder: Path) -> None:
