@@ -11,10 +11,10 @@ import batches
 import peers
 import torch
 from peers import Peer, Setting
-from trainers import Measurement, TrainerFailed, Workload, run_zerotune
+from trainers import WARM_UP_STEPS, Measurement, TrainerFailed, Workload, run_zerotune
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-SEARCH_STEPS = 2
+SEARCH_STEPS = WARM_UP_STEPS + 1
 OTHER_PEERS = {"llamafactory": peers.llamafactory, "swift": peers.swift}
 
 
@@ -91,7 +91,7 @@ def print_table(results: dict[str, list[Measurement]]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, epilog="Other flags are zerotune's.", allow_abbrev=False)
-    parser.add_argument("--steps", type=int, default=4, help="the first is not timed")
+    parser.add_argument("--steps", type=int, default=5, help=f"the first {WARM_UP_STEPS} are not timed")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument(
         "--settings",

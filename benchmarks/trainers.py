@@ -20,6 +20,7 @@ COMMANDS = Path(sys.executable).parent
 HERE = Path(__file__).parent
 # What zerotune does to glibc's allocator by itself.
 TUNED_ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_ARENA_MAX": "1", "MALLOC_TRIM_THRESHOLD_": str(2**31 - 1)}
+WARM_UP_STEPS = 2  # The heap grows in these, and DDP regroups its gradients.
 STEP_LINE = re.compile(r"^step \d+/.* loss (\S+)|\{'loss': '?([^',]+)")
 
 
@@ -41,7 +42,7 @@ class Workload:
 
 @dataclass(frozen=True)
 class Measurement:
-    tokens_per_second: float  # without the first step, which warms up
+    tokens_per_second: float  # after the warm-up
     peak_gigabytes: float
     seconds_to_first_step: float
     losses: list[float]
@@ -91,7 +92,8 @@ def measure(
                 losses.append(float(match[1] or match[2]))
         if process.wait() or len(ends) != steps:
             raise TrainerFailed("".join(lines[-25:]))
-    speed = sum(work.tokens_by_step[1:steps]) / (ends[-1] - ends[0]) if steps > 1 else math.nan
+    timed = work.tokens_by_step[WARM_UP_STEPS:steps]
+    speed = sum(timed) / (ends[-1] - ends[WARM_UP_STEPS - 1]) if timed else math.nan
     return Measurement(speed, peak[0] / 2**30, ends[0] - started, losses)
 
 

@@ -45,6 +45,12 @@ def measure_export():
     report_growth(export, "run")
 
 
+def measure_generation():
+    from zerotune.models.generation import Generator
+
+    report_growth(Generator, "__call__")
+
+
 def copies(result, folder):
     return [int(line) / (folder / "model.safetensors").stat().st_size for line in result.succeeded().out.split()]
 
@@ -64,3 +70,11 @@ def test_an_export_takes_about_one_copy(tmp_path, large, dtype, most):
         "export", model_name_or_path=adapter, output_dir=tmp_path / "out", save_dtype=dtype, prepare=measure_export
     )
     assert copies(result, large)[0] < most
+
+
+def test_generation_does_not_copy_the_head_for_each_row(tmp_path):
+    base = tiny.write_model(tmp_path / "base", tokenizer=tiny.make_tokenizer(), hidden_size=512, vocab_size=8192)
+    options = {"input_path": write_rows(tmp_path / "rows.jsonl", [{"prompt": "Hello"}] * 32), "precision": "bf16"}
+    adapter = tiny.write_adapter(tmp_path / "adapter", base)
+    result = zerotune("generate", model_name_or_path=adapter, max_new_tokens=1, prepare=measure_generation, **options)
+    assert copies(result, base)[0] < 3

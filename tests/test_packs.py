@@ -52,6 +52,25 @@ def test_each_label_is_predicted_once_from_exactly_its_own_context(units, ranks,
     assert +found == expected
 
 
+@given(units, st.integers(1, 3), st.integers(1, 30))
+def test_lanes_take_just_the_units_of_their_rank(units, ranks, pack_tokens):
+    packer = Packer(Layout.TREE, Reading(), pack_tokens, COSTS, ranks, False)
+    for rank in range(ranks):
+        own = [id(one) for group, weight in packer.share(units, rank) for one in group if weight]
+        groups = packer.side_by_side(units, rank, lanes=2)
+        assert len(groups) != 1 and sorted(id(one) for group in groups for one in group) in ([], sorted(own))
+
+
+def test_lanes_are_used_only_where_they_stay_busy():
+    packer = Packer(Layout.TREE, Reading(), 1000, COSTS, 1, False)
+
+    def packs(*lengths, shared=0):
+        return len(packer.side_by_side([unit([9] * shared + [n] * size) for n, size in enumerate(lengths)], 0, 2))
+
+    assert packs(500, 300, 200) == 2 and packs(900, 900, 900, 900) == 4
+    assert packs(900, 100) == packs(900, 900, 900) == packs(20, 20, shared=800) == 0
+
+
 @given(units)
 def test_a_pack_computes_each_distinct_prefix_once(units):
     ((group, _),) = Packer(Layout.TREE, Reading(), 10**6, COSTS, 1, False).share(units, 0)

@@ -44,17 +44,19 @@ class Generator:
                 np.pad(mask, ((0, 0), (prefix.length, 0)), constant_values=1),
             )
             settings[CACHE] = prefix.as_cache(self.model.config, len(prompts))
-        output = self.model.generate(
-            input_ids=torch.tensor(ids.copy(), device=self.model.device),
-            attention_mask=torch.tensor(mask.copy(), device=self.model.device),
-            eos_token_id=stops,
-            pad_token_id=stops[0],
-            num_beams=1,
-            repetition_penalty=1.0,  # It would count padding, and so depend on the batch.
-            use_cache=True,
-            synced_gpus=self.in_lockstep,
-            **settings,
-        )
+        # Given the prompts' last columns as a view, torch would copy the head's weight once for each row.
+        with self.model.get_output_embeddings().register_forward_pre_hook(lambda _, args: args[0].contiguous()):
+            output = self.model.generate(
+                input_ids=torch.tensor(ids.copy(), device=self.model.device),
+                attention_mask=torch.tensor(mask.copy(), device=self.model.device),
+                eos_token_id=stops,
+                pad_token_id=stops[0],
+                num_beams=1,
+                repetition_penalty=1.0,  # It would count padding, and so depend on the batch.
+                use_cache=True,
+                synced_gpus=self.in_lockstep,
+                **settings,
+            )
         answers = output[:, 1 if side == 1 else ids.shape[1] :].tolist()
         return [list(itertools.takewhile(lambda token: token not in stops, answer)) for answer in answers]
 
