@@ -70,6 +70,36 @@ def test_a_wrong_base_is_refused_and_a_resharded_one_is_not(tmp_path, trained, l
     zerotune("export", **options, base_model=tmp_path / "moved").succeeded()
 
 
+def flip_a_written_bit():
+    from transformers import PreTrainedModel
+
+    def save(model, folder, **options):
+        own(model, folder, **options)
+        content = bytearray((folder / "model.safetensors").read_bytes())
+        content[-9] ^= 1
+        (folder / "model.safetensors").write_bytes(content)
+
+    own, PreTrainedModel.save_pretrained = PreTrainedModel.save_pretrained, save
+
+
+def lose_the_written_template():
+    from transformers import PreTrainedTokenizerBase
+
+    def save(tokenizer, folder):
+        own(tokenizer, folder)
+        (folder / "chat_template.jinja").unlink()
+
+    own, PreTrainedTokenizerBase.save_pretrained = PreTrainedTokenizerBase.save_pretrained, save
+
+
+@pytest.mark.parametrize(
+    ("damage", "word"), [(flip_a_written_bit, "weights"), (lose_the_written_template, "tokenizer")]
+)
+def test_what_does_not_read_back_is_not_published(tmp_path, adapter, damage, word):
+    zerotune("export", model_name_or_path=adapter, output_dir=tmp_path / "out", prepare=damage).refused(word, status=1)
+    assert not list(tmp_path.iterdir())
+
+
 def test_weights_that_overflow_fp16_are_refused(tmp_path):
     base = tiny.write_model(tmp_path / "base")
     weights = load_file(base / "model.safetensors")

@@ -5,7 +5,9 @@ import pytest
 import torch
 from support import tiny
 from support.launch import write_rows, zerotune
+from support.reference import load
 
+from zerotune.models.fused import StandIns
 from zerotune.models.fused.dropout import dropout
 from zerotune.models.fused.lora import lora_forward
 from zerotune.models.head import LogitTransform, score_hidden
@@ -55,3 +57,9 @@ def test_the_heads_loss_holds_for_targets_too_unlikely_for_fp32(spread):
     found = score_hidden(hidden, model, LogitTransform(), targets, torch.ones(20)).total
     expected = torch.nn.functional.cross_entropy(model(hidden), targets, reduction="sum")
     torch.testing.assert_close(*((loss, torch.autograd.grad(loss, [hidden, model.bias])) for loss in (found, expected)))
+
+
+def test_every_part_of_llama_that_has_a_stand_in_is_recognised(adapter):
+    stand_ins = StandIns(load(adapter))
+    assert len(stand_ins.forwards) == 3 * (7 + 2) + 1
+    assert [file.__name__.rpartition(".")[2] for file in stand_ins.rotations] == ["modeling_llama"]

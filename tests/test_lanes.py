@@ -15,6 +15,7 @@ IN_A_LANE = "a pack ran in a lane on 1 thread"
 
 
 def watch_lanes():
+    from zerotune.models import tiles
     from zerotune.objectives.base import Objective
 
     def score(*arguments):
@@ -24,6 +25,7 @@ def watch_lanes():
 
     own, Objective.score = Objective.score, score
     torch.set_num_threads(2)
+    tiles.KEPT_PAIRS = 300  # The larger packs' scores are computed again in the backward pass.
 
 
 def watch_lanes_and_stop():
@@ -55,12 +57,13 @@ def test_what_lanes_cannot_do_runs_in_turn(tmp_path, adapter, changes):
 
 
 @pytest.mark.parametrize(
-    ("family", "dropout", "has_lanes"), [("gpt2", {"attn_pdrop": 0.2}, True), ("opt", {"dropout": 0.2}, False)]
+    ("family", "dropout", "ranks", "has_lanes"),
+    [("gpt2", {"attn_pdrop": 0.2}, 2, True), ("opt", {"dropout": 0.2}, 1, False)],
 )
-def test_a_resume_repeats_the_dropout(tmp_path, family, dropout, has_lanes):
+def test_a_resume_repeats_the_dropout(tmp_path, family, dropout, ranks, has_lanes):
     """OPT draws on torch's one stream itself."""
     options = {"model_name_or_path": tiny.write_model(tmp_path / "base", family, **dropout), "lora_dropout": 0.2}
-    options |= {"train_path": write_rows(tmp_path / "rows.jsonl", ROWS), "max_steps": 4} | TWO_THREADS
+    options |= {"train_path": write_rows(tmp_path / "rows.jsonl", ROWS), "max_steps": 4, "ranks": ranks} | TWO_THREADS
     result = zerotune("train", **options, output_dir=tmp_path / "whole", prepare=watch_lanes).succeeded()
     assert (IN_A_LANE in result.err) == has_lanes
     for prepare, state in ((watch_lanes_and_stop, "stopped"), (watch_lanes, "finished")):

@@ -1,6 +1,8 @@
 """Properties of packs, of their division among ranks, and of the attention that they imply."""
 
 from collections import Counter
+from dataclasses import replace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -12,7 +14,9 @@ from zerotune.data.balance import Costs, Packer
 from zerotune.data.examples import Sequence
 from zerotune.data.packs import Layout, Reading, Unit, collate
 from zerotune.models.flex import BLOCK, FlexPlan
-from zerotune.models.tiles import AttentionSettings, TilePlan
+from zerotune.models.fused.dropout import seeded_apart
+from zerotune.models.tiled_attention import Weighing, attend_in_tiles
+from zerotune.models.tiles import cut_tiles
 
 COSTS = Costs(label=0.2, attended_pair=1e-4)
 
@@ -133,9 +137,7 @@ def test_attention_over_a_tree_equals_dense_attention(reading, window, device):
     inputs = [torch.randn(1, heads, len(tree.positions), 16, device=device, requires_grad=True) for heads in (4, 2, 2)]
     mask = dense_mask(tree, window).to(device)
     expected = torch.nn.functional.scaled_dot_product_attention(*inputs, mask, enable_gqa=True).transpose(1, 2)
-    outputs = [
-        TilePlan(tree, window, device, torch.float32).attend(*inputs, 0.25, None, None, 0.0, AttentionSettings())
-    ]
+    outputs = [attend_in_tiles(cut_tiles(tree, 0, window, device, torch.float32), *inputs, 0.25, None, Weighing())]
     if device.type == "cuda":
         outputs.append(FlexPlan(tree, window, device).attend(*inputs, 0.25, None))
     gradients = torch.autograd.grad(expected.square().sum(), inputs)
@@ -143,3 +145,25 @@ def test_attention_over_a_tree_equals_dense_attention(reading, window, device):
         torch.testing.assert_close(
             (output, *torch.autograd.grad(output.square().sum(), inputs)), (expected, *gradients), atol=2e-4, rtol=1e-3
         )
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@given(
+    units, st.integers(0, 2), st.builds(Weighing, st.sampled_from([None, 0.7]), st.sampled_from([0, 0.4])), st.data()
+)
+def test_the_tiles_gradient_is_that_of_their_output(device, units, trunk, weighing, data):
+    """By finite differences, also where a lane's backward pass has to make the dropout's mask again."""
+    tree = collate(units, Layout.TREE, Reading()).tree.under(trunk)
+    weighing = replace(weighing, keeps_scores=data.draw(st.booleans()), softmax_fp32=data.draw(st.booleans()))
+    with mock.patch.multiple("zerotune.models.tiles", CPU_QUERIES=4, GPU_QUERIES=4):
+        tiles = cut_tiles(tree, trunk, data.draw(st.sampled_from([None, 3])), torch.device(device), torch.float64)
+    size = len(tree.positions)
+    shapes = [(1, 4, size - trunk, 3), (1, 2, size, 3), (1, 2, size, 2)] + [(4,)] * data.draw(st.booleans())
+    torch.manual_seed(0)
+    inputs = [torch.randn(shape, dtype=torch.float64, device=device, requires_grad=True) for shape in shapes]
+
+    def attend(query, key, value, sinks=None):
+        with seeded_apart(5):
+            return attend_in_tiles(tiles, query, key, value, 0.6, sinks, weighing)
+
+    assert torch.autograd.gradcheck(attend, inputs, fast_mode=True)

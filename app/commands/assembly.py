@@ -72,11 +72,12 @@ def route(job: Job, objective: Objective, engine: Any | None) -> Routed:
     setting = replace(setting, pack_tokens=min(setting.pack_tokens, most_pack_tokens(job.source.config) or 2**31))
     granularity = options.engine.recompute_granularity
     if granularity == "core_attn" and layout is Layout.TREE:
-        objective.keeps_scores = not setting.recomputed
+        objective.weighing = replace(objective.weighing, keeps_scores=not setting.recomputed)
     else:  # Off the fast path, the scores cannot be had apart from their module.
         recompute_top_blocks(objective.model, setting.recomputed, only_attention=granularity != "full")
     keep_freed_memory()
-    if setting.lanes > 1 and job.data.steps and draws_on_shared_chance(objective, sample):
+    autocasts = job.ds_config.get("torch_autocast", {}).get("enabled")  # DeepSpeed does, and only in its own thread.
+    if setting.lanes > 1 and job.data.steps and (autocasts or draws_on_shared_chance(objective, sample)):
         setting = replace(setting, lanes=1)
     lanes = Lanes(objective, setting.lanes) if setting.lanes > 1 else None
     return Routed(Feed(objective, job.memory.packer(objective, setting), lanes), setting, refusals)

@@ -90,7 +90,8 @@ def _packing(job: Job, course: Course, setting: Setting) -> dict[str, int]:
         totals["examples"] += len(examples.examples)
         totals["tokens"] += sum(lengths)
         totals["padded_tokens"] += max(lengths) * len(lengths)
-        totals["computed_tokens"] += sum(sketch.collate(group).computed_tokens for group in packer.all_packs(units))
+        groups = packer.all_packs(units, setting.lanes)
+        totals["computed_tokens"] += sum(sketch.collate(group).computed_tokens for group in groups)
         if totals["examples"] >= SAMPLED_EXAMPLES:
             break
     return totals
@@ -103,6 +104,7 @@ def _memory(job: Job, setting: Setting) -> dict[str, Any]:
         "zero_stage": setting.stage,
         "recomputed_layers": setting.recomputed,
         "pack_tokens": setting.pack_tokens,
+        "packs_at_a_time": setting.lanes,
         "device_bytes": device,
         "host_bytes": int(memory.host_bytes(setting.stage))
         if memory.hardware.is_gpu
@@ -162,7 +164,8 @@ def _memory_table(job: Job, facts: dict[str, Any], setting: Setting) -> str:
         ]
     ]
     for row in facts["memory"]:
-        counts = [str(row[name]) for name in ("zero_stage", "recomputed_layers", "pack_tokens")]
+        packs = f"{row['packs_at_a_time']} x " * (row["packs_at_a_time"] > 1) + str(row["pack_tokens"])
+        counts = [str(row["zero_stage"]), str(row["recomputed_layers"]), packs]
         rows.append([*counts, size(row["device_bytes"]), size(row["host_bytes"]), "yes" if row["fits"] else "no"])
     verdict = f"{describe_setting(job, setting)}: {size(facts['choice']['device_bytes'])} of {size(hardware.memory)}"
     lines = [

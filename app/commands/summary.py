@@ -71,5 +71,6 @@ def derived_values(job: Job, course: Course, setting: Setting) -> Values:
         "max_position_embeddings": context_length(job.source.config),
         "ranks": job.memory.hardware.ranks,
         "pack_tokens": setting.pack_tokens,
+        "packs_at_a_time": setting.lanes,
         "recomputed_layers": setting.recomputed,
     }

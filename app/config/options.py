@@ -179,7 +179,7 @@ class InspectOptions:
     """Inspection"""
 
     rows: int | None = option(None, "How many rows to show. Default: 3, or all with --json.", at_least=1)
-    json: bool = option(False, "Print a JSON line per row, with input_ids and labels.")
+    json: bool = option(False, "Print a JSON line per sequence, with input_ids and labels.")
 
 
 @dataclass(frozen=True)

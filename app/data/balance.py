@@ -69,8 +69,14 @@ class Packer:
 
     def side_by_side(self, units: list[Unit], rank: int, lanes: int) -> list[list[Unit]]:
         """The rank's packs in the order in which its lanes should start them, or none where lanes would not pay."""
-        items = self._shares(self._items(units), self.ranks)[rank]
-        if len(items) < lanes:
+        return self._side_by_side(self._shares(self._items(units), self.ranks)[rank], lanes)
+
+    def all_packs(self, units: list[Unit], lanes: int = 1) -> list[list[Unit]]:
+        shares = self._shares(self._items(units), self.ranks)
+        return [pack for own in shares for pack in self._side_by_side(own, lanes) or map(_units, self._fill_packs(own))]
+
+    def _side_by_side(self, items: list[_Item], lanes: int) -> list[list[Unit]]:
+        if not 1 < lanes <= len(items):
             return []
         timed, end = [], 0.0
         for lane in self._shares(items, lanes):
@@ -82,10 +88,6 @@ class Packer:
         if lanes * end > LANE_GAIN * sum(map(self._cost, self._fill_packs(items))):
             return []
         return [pack for _, pack in sorted(timed, key=lambda entry: entry[0])]
-
-    def all_packs(self, units: list[Unit]) -> list[list[Unit]]:
-        shares = self._shares(self._items(units), self.ranks)
-        return [_units(pack) for share in shares for pack in self._fill_packs(share)]
 
     def _items(self, units: list[Unit]) -> list[_Item]:
         return sorted((_Item(unit, self.layout, self.reading) for unit in units), key=lambda item: item.order)

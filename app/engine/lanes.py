@@ -64,9 +64,10 @@ class Lanes:
             torch.set_num_threads(self.threads)
 
     def _twin(self, training: bool) -> Objective:
-        """This lane's own modules around the shared weights: a forward pass may set hooks or attributes."""
+        """This lane's own modules around the shared weights: a forward pass may change hooks and buffers."""
         if not hasattr(self.own, "twin"):
-            shared = [*self.objective.parameters(), *self.objective.buffers(), self.objective.stand_ins]
+            scales = (getattr(module, "quant_state", None) for module in self.objective.modules())  # of 4-bit weights
+            shared = [*self.objective.parameters(), *scales, self.objective.stand_ins]
             self.own.twin = copy.deepcopy(self.objective, {id(part): part for part in shared})
         return self.own.twin if self.own.twin.training == training else self.own.twin.train(training)
 

@@ -14,10 +14,11 @@ from zerotune.objectives.base import Objective
 
 USABLE_SHARE = 0.85  # The rest allows for this model's error.
 # Larger packs are no faster, and smaller ones than these are slower than recomputing.
-CPU_PACK_TOKENS, GPU_PACK_TOKENS = 1280, 16384
+CPU_PACK_TOKENS, GPU_PACK_TOKENS = 1024, 16384
 CPU_LEAST_TOKENS, GPU_LEAST_TOKENS = 128, 1024
 CPU_SHARING_TOKENS = 4096  # Where rows share much, each further pack computes the shared part again.
-CPU_LANES = 2
+SMALL_BLOCK = 1 << 23  # Below this many products a token, the cost of each call asks for packs twice as large.
+CPU_LANES, CPU_LEAST_LANE_TOKENS = 2, 512
 PROCESS_BYTES, CUDA_BYTES = 0.72e9, 1e9  # the libraries, before any model
 WITH_HOLES = 1.2  # Activations come and go in many sizes, and leave holes between them.
 MASTER_BYTES = 12  # fp32 weight and two moments
@@ -118,8 +119,12 @@ class MemoryModel:
     def resume_bytes(self) -> int:
         return MASTER_BYTES * self.shape.trainable
 
+    @property
+    def _enough_tokens(self) -> int:
+        on_cpu = CPU_PACK_TOKENS * (2 if self.shape.block_products < SMALL_BLOCK else 1)
+        return self.options.engine.pack_tokens or (GPU_PACK_TOKENS if self.hardware.is_gpu else on_cpu)
+
     def packer(self, objective: Objective, setting: Setting) -> Packer:
-        enough = self.options.engine.pack_tokens or (GPU_PACK_TOKENS if self.hardware.is_gpu else CPU_PACK_TOKENS)
         return Packer(
             objective.route.layout,
             objective.reading,
@@ -127,7 +132,7 @@ class MemoryModel:
             self.shape.costs,
             self.hardware.ranks,
             setting.stage >= 2,
-            enough,
+            self._enough_tokens,
         )
 
     def fits(self, setting: Setting) -> bool:
@@ -147,16 +152,18 @@ class MemoryModel:
         least = asked or max(self.longest_unit, GPU_LEAST_TOKENS if on_gpu else CPU_LEAST_TOKENS)
         counts = range(most + 1) if recompute is None else [most * recompute]
         recomputed = next((count for count in counts if self.fits(Setting(stage, count, least))), counts[-1])
-        useful = GPU_PACK_TOKENS if on_gpu else CPU_SHARING_TOKENS if self.shares_much else CPU_PACK_TOKENS
         # Rows share a long prefix only if there is room beside the longest.
-        tokens = asked or max(useful, self.longest_unit * 5 // 4)
-        while not asked and tokens > self.longest_unit and not self.fits(Setting(stage, recomputed, tokens)):
-            tokens = max(self.longest_unit, tokens * 7 // 8)
-        setting = Setting(stage, recomputed, tokens)
+        roomy = max(self._enough_tokens, CPU_SHARING_TOKENS * self.shares_much, self.longest_unit * 5 // 4)
+        setting = Setting(stage, recomputed, least)
         # Lanes need whole weights, no loss scale, and no recomputation, which rewinds torch's one random stream.
         is_free = not (on_gpu or stage > 1 or recomputed or self.options.engine.precision == "fp16")
-        wide = replace(setting, lanes=CPU_LANES)
-        return wide if is_free and self.hardware.threads % CPU_LANES == 0 and self.fits(wide) else setting
+        wide = Setting(stage, 0, asked or max(self.longest_unit, CPU_LEAST_LANE_TOKENS), CPU_LANES)
+        if is_free and self.hardware.threads % CPU_LANES == 0 and self.fits(wide):
+            setting = wide
+        tokens = asked or roomy
+        while not asked and tokens > self.longest_unit and not self.fits(replace(setting, pack_tokens=tokens)):
+            tokens = max(self.longest_unit, tokens * 7 // 8)
+        return replace(setting, pack_tokens=tokens)
 
     def choose(self) -> Setting:
         """The fastest that fits, or else the smallest."""

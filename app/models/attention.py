@@ -1,7 +1,7 @@
 """Attention over a pack's tree, plugged into transformers so that model code stays theirs."""
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -11,7 +11,8 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from zerotune.data.packs import Tree
 from zerotune.models.flex import FlexPlan
 from zerotune.models.prefix import Prefix
-from zerotune.models.tiles import AttentionSettings, TilePlan
+from zerotune.models.tiled_attention import Weighing, attend_in_tiles
+from zerotune.models.tiles import cut_tiles
 
 PACKED = "zerotune_packed"
 HARMLESS_ARGUMENTS = {"position_ids", "cache_position"}
@@ -27,13 +28,13 @@ class Window:
 class PackAttention:
     """Travels as a forward argument, so a recomputed layer sees its own pack. Plans are shared by the layers."""
 
-    def __init__(self, tree: Tree, settings: AttentionSettings, prefix: Prefix | None = None) -> None:
-        self.settings, self.prefix = settings, prefix
-        if prefix:
-            tree = tree.under(prefix[0][0].shape[2])
+    def __init__(self, tree: Tree, flex: bool, weighing: Weighing, prefix: Prefix | None) -> None:
+        self.flex, self.weighing, self.prefix = flex, weighing, prefix
+        trunk = prefix[0][0].shape[2] if prefix else 0
+        tree = tree.under(trunk)
         self.longest = int(tree.positions.max()) + 1
         self.flex_plan = functools.cache(functools.partial(FlexPlan, tree))
-        self.tile_plan = functools.cache(functools.partial(TilePlan, tree))
+        self.tiles = functools.cache(functools.partial(cut_tiles, tree, trunk))
 
 
 def _window(local_size: int | None = None, **_: Any) -> Window:
@@ -62,18 +63,15 @@ def _attend(
     if window is not None and window >= pack_attention.longest:
         window = None
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
-    size, settings = query.shape[2], pack_attention.settings
-    if pack_attention.prefix:  # It stands in the tree as a trunk, whose queries are zero and are not asked for.
+    if pack_attention.prefix:  # It stands in the tree as a trunk without queries.
         prefix_key, prefix_value = pack_attention.prefix[module.layer_idx]
         key, value = torch.cat([prefix_key, key], dim=2), torch.cat([prefix_value, value], dim=2)
-        query = torch.nn.functional.pad(query, (0, 0, key.shape[2] - size, 0))
-    if settings.flex and not dropout and s_aux is None:
-        output = pack_attention.flex_plan(window, query.device).attend(query, key, value, scale, softcap)
-    else:
-        plan = pack_attention.tile_plan(window, query.device, query.dtype)
-        with torch.autocast(query.device.type, enabled=False):
-            output = plan.attend(query, key, value, scale, softcap, s_aux, dropout, settings)
-    return output[:, -size:] if pack_attention.prefix else output, None
+    if pack_attention.flex and not dropout and s_aux is None:
+        return pack_attention.flex_plan(window, query.device).attend(query, key, value, scale, softcap), None
+    tiles = pack_attention.tiles(window, query.device, query.dtype)
+    weighing = replace(pack_attention.weighing, softcap=softcap, dropout=dropout)
+    with torch.autocast(query.device.type, enabled=False):
+        return attend_in_tiles(tiles, query, key, value, scale, s_aux, weighing), None
 
 
 AttentionInterface.register(PACKED, _attend)

@@ -63,15 +63,19 @@ class FlexPlan:
         self.block_mask = BlockMask.from_kv_blocks(*listed(some & ~full), *listed(full), BLOCK, is_visible)
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float, softcap: float | None) -> Tensor:
-        size = query.shape[2]
+        """Keys beyond the queries' count come first."""
+        size = key.shape[2]
         output = compiled_flex_attention()(
-            *(functional.pad(part, (0, 0, 0, self.filler)).contiguous() for part in (query, key, value)),
+            *(
+                functional.pad(part, (0, 0, size - part.shape[2], self.filler)).contiguous()
+                for part in (query, key, value)
+            ),
             score_mod=_capped(softcap) if softcap else None,
             block_mask=self.block_mask,
             scale=scale,
             enable_gqa=True,
         )
-        return output[:, :, :size].transpose(1, 2).contiguous()
+        return output[:, :, size - query.shape[2] : size].transpose(1, 2).contiguous()
 
 
 @functools.cache

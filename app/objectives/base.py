@@ -21,7 +21,7 @@ from zerotune.models.fused import StandIns
 from zerotune.models.head import LogitTransform, Scored, Weights, score_hidden, score_logits
 from zerotune.models.prefix import prefix_of
 from zerotune.models.structure import first_position
-from zerotune.models.tiles import AttentionSettings
+from zerotune.models.tiled_attention import Weighing
 
 PROBE_TOKENS = 48
 
@@ -51,7 +51,7 @@ class Objective(nn.Module):
         super().__init__()
         self.model = model
         self.own_attention = model.config._attn_implementation
-        self.softmax_fp32, self.keeps_scores = options.engine.attention_softmax_fp32, True
+        self.weighing = Weighing(softmax_fp32=options.engine.attention_softmax_fp32)
         self.stand_ins = StandIns(model)
         self.route = Route()
 
@@ -130,8 +130,8 @@ class Objective(nn.Module):
             inputs["use_cache"] = False
         prefix = prefix_of(self.model)
         if pack.tree is not None:
-            settings = AttentionSettings(self.route.flex, self.softmax_fp32, self.keeps_scores)
-            inputs["pack_attention"] = PackAttention(pack.tree, settings, prefix.by_layer() if prefix else None)
+            trunk = prefix.by_layer() if prefix else None
+            inputs["pack_attention"] = PackAttention(pack.tree, self.route.flex, self.weighing, trunk)
             inputs["position_ids"] = inputs["position_ids"] + (
                 prefix.length if prefix else first_position(self.model.config)
             )

@@ -11,6 +11,7 @@ from transformers.modeling_outputs import BaseModelOutputWithPast
 from transformers.utils.generic import merge_with_config_defaults
 from transformers.utils.output_capturing import capture_outputs
 
+from zerotune.models.attention import PACKED
 from zerotune.models.chatglm.aliases import Alias, WithAliases
 from zerotune.models.chatglm.attention import CACHE, FusedAttention
 from zerotune.models.chatglm.config import ChatGLM1Config
@@ -18,7 +19,6 @@ from zerotune.models.chatglm.positions_v1 import prompt_mask, rotary_angles, rot
 
 # The square root of twice the published depth. The original code keeps it at any other depth.
 _RESIDUAL_SCALE = 56**0.5
-_PACKED_ATTENTION = "zerotune_packed"
 
 
 class ChatGLM1MLP(nn.Module):
@@ -87,7 +87,7 @@ class ChatGLM1Model(ChatGLM1PreTrainedModel):
         hidden_states = self.word_embeddings(input_ids) if inputs_embeds is None else inputs_embeds
         implementation = self.config._attn_implementation
         mask = None
-        if implementation != _PACKED_ATTENTION and implementation in ALL_MASK_ATTENTION_FUNCTIONS:
+        if implementation != PACKED and implementation in ALL_MASK_ATTENTION_FUNCTIONS:
             mask = prompt_mask(self.config, hidden_states, attention_mask, cache, positions)
         kwargs |= {
             "attention_mask": mask,

@@ -12,6 +12,7 @@ NAME = "apply_rotary_pos_emb"
 def is_usual(file: Any) -> bool:
     """Whether the file's function turns the two halves of a head against each other, found by trying it."""
     own = getattr(file, NAME, None)
+    own = getattr(own, "forward", own)  # Where the `kernels` package is installed, transformers wraps it in a module.
     if own is None or list(inspect.signature(own).parameters) != ["q", "k", "cos", "sin", "unsqueeze_dim"]:
         return False
     heads, angles = torch.linspace(-1, 2, 48).view(1, 2, 3, 8), torch.linspace(0, 3, 12).view(1, 3, 4).repeat(1, 1, 2)
