@@ -10,7 +10,12 @@ from compare import workload
 from peers import Peer, trl
 from trainers import flags, measure, run_zerotune
 
-LEANEST = {"per_device_train_batch_size": 1, "activation_checkpointing": True, "dtype": "bfloat16", "max_length": 8192}
+LEANEST = {
+    "per_device_train_batch_size": 1,
+    "activation_checkpointing": True,
+    "dtype": "bfloat16",
+    "max_length": "none",
+}
 
 
 def main() -> None:

@@ -85,8 +85,8 @@ def flip_a_written_bit():
 def lose_the_written_template():
     from transformers import PreTrainedTokenizerBase
 
-    def save(tokenizer, folder):
-        own(tokenizer, folder)
+    def save(tokenizer, folder, **options):
+        own(tokenizer, folder, **options)
         (folder / "chat_template.jinja").unlink()
 
     own, PreTrainedTokenizerBase.save_pretrained = PreTrainedTokenizerBase.save_pretrained, save

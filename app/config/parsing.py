@@ -12,14 +12,16 @@ from zerotune.errors import UserError, suggestion
 
 # A run's config.yaml records under this key what followed from its options.
 DERIVED_KEY = "derived"
+# What people try first, where no spelling leads to the option.
+OTHER_NAMES = {"lr": "learning_rate", "epochs": "num_train_epochs", "model": "model_name_or_path"}
 
 
 def parse(argv: list[str], command: str, description: str, *holders: type) -> Values:
     options = options_of(*holders)
     flags = {word.partition("=")[0][2:] for word in argv if word.startswith("--") and " " not in word}
     for flag in sorted(flags - {*options, "config", "help", "local_rank"}):
-        hint = suggestion(flag.lower().replace("-", "_"), options, "--") or f" See zerotune {command} --help."
-        raise UserError(f"There is no option --{flag}.{hint}")
+        hint = suggestion(OTHER_NAMES.get(flag, flag.lower().replace("-", "_")), options, "--")
+        raise UserError(f"There is no option --{flag}.{hint or f' See zerotune {command} --help.'}")
     try:
         typed = _parser(command, description, holders).parse_args(argv, defaults=False).as_dict()
     except argparse.ArgumentError as error:

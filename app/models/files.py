@@ -31,6 +31,8 @@ def reading(name: str) -> Iterator[None]:
         cause = str(error).strip().partition("\n")[0]
         if "trust_remote_code" in str(error):
             cause = "it comes with code of its own. If you trust that code, pass --trust_remote_code."
+        elif isinstance(error, OSError) and not Path(name).exists():
+            cause = f"there is no such folder, and it did not come from the hub. {cause}"
         raise UserError(f"Cannot load --model_name_or_path {name}: {cause}") from None
 
 

@@ -79,6 +79,7 @@ def test_orders_differ_by_epoch_and_seed_and_are_even():
 def test_a_step_makes_no_order_of_the_whole():
     found = shuffled(np.arange(16), 10**15, 7)
     assert len(set(found.tolist())) == 16 and 10**14 < found.max() < 10**15
+    assert len(steps_of([1000], global_batch_size=4)[10**9].examples) == 4
 
 
 def test_drop_last():

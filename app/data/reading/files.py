@@ -34,7 +34,7 @@ def format_of(path: Path) -> str:
         return FORMATS[known]
     raise UserError(
         f"The name of {path} does not tell its format. End it in {', '.join(TEXT_FORMATS)} (each also with .gz), "
-        ".parquet or .arrow. Parallel text goes in --src_file_name and --tgt_file_name."
+        ".parquet or .arrow. Save a workbook as CSV. Parallel text goes in --src_file_name and --tgt_file_name."
     )
 
 

@@ -56,7 +56,8 @@ def open_text(path: Path, encoding: str, newline: str | None = None) -> Iterator
             yield file
     except UnicodeError as error:
         raise UserError(
-            f"{path} is not {encoding} text{_near(error)}. Name its encoding with --encoding, or save it as UTF-8."
+            f"{path} is not {encoding} text{_near(error)}. Save it as UTF-8, "
+            "or name the encoding of all files with --encoding, such as cp1252, gbk or utf-16."
         ) from None
     except zlib.error:
         raise UserError(f"{path} is a damaged gzip file. Copy it again.") from None

@@ -17,7 +17,10 @@ def is_usual(file: Any) -> bool:
         return False
     heads, angles = torch.linspace(-1, 2, 48).view(1, 2, 3, 8), torch.linspace(0, 3, 12).view(1, 3, 4).repeat(1, 1, 2)
     arguments = (heads, heads, angles.cos(), angles.sin())
-    return torch.allclose(own(*arguments)[0], rotate(*arguments)[0], atol=1e-5)
+    try:
+        return torch.allclose(own(*arguments)[0], rotate(*arguments)[0], atol=1e-5)
+    except RuntimeError:  # It takes its angles in another shape.
+        return False
 
 
 def rotate(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, unsqueeze_dim: int = 1) -> tuple[Tensor, Tensor]:
