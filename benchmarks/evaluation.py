@@ -8,6 +8,7 @@ import subprocess
 import tempfile
 from pathlib import Path
 
+import torch
 from compare import workload
 from peers import Peer, trl
 from trainers import COMMANDS, TUNED_ALLOCATOR, flags
@@ -37,7 +38,8 @@ def main() -> None:
         commands = {"zerotune": (ours, {})}
         for setting in arguments.trl_setting:
             command = Peer(trl).command(work, 1, setting | {"evaluate": True, "output_dir": folder})
-            commands[f"TRL {json.dumps(setting)}"] = (command, TUNED_ALLOCATOR)
+            threads = {"OMP_NUM_THREADS": str(torch.get_num_threads() // setting.get("processes", 1))}
+            commands[f"TRL {json.dumps(setting)}"] = (command, TUNED_ALLOCATOR | threads)
         rounds = [{name: last_line(*command) for name, command in commands.items()} for _ in range(arguments.repeats)]
     for name in commands:
         seconds = statistics.median(results[name]["seconds"] for results in rounds)

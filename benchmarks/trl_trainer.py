@@ -74,7 +74,9 @@ def main() -> None:
         trainer.model_accepts_loss_kwargs = False  # These models take the step's label count, and ignore it.
     if task.evaluate:
         started = time.perf_counter()
-        print(json.dumps({"loss": trainer.evaluate()["eval_loss"], "seconds": time.perf_counter() - started}))
+        result = {"loss": trainer.evaluate()["eval_loss"], "seconds": time.perf_counter() - started}
+        if trainer.is_world_process_zero():
+            print(json.dumps(result))
     else:
         trainer.train()
 
