@@ -15,6 +15,7 @@ from zerotune.data.balance import Packer
 from zerotune.data.packs import Pack, Unit
 from zerotune.data.steps import Step, Steps, seed_from
 from zerotune.engine.lanes import Lanes
+from zerotune.engine.memory import CPU_PACK_TOKENS
 from zerotune.objectives.base import Objective
 
 
@@ -38,11 +39,10 @@ class Feed:
     lanes: Lanes | None = None
 
     def for_scoring(self) -> "Feed":
-        """Without a backward pass nothing is kept, so larger packs fit, and stay in a CPU's cache."""
+        """Without a backward pass nothing is kept, so larger packs fit. Lanes gain nothing from them but new pages."""
         packer = self.packer
-        return replace(
-            self, packer=replace(packer, pack_tokens=2 * packer.pack_tokens, enough_tokens=2 * packer.enough_tokens)
-        )
+        enough = min(packer.enough_tokens, CPU_PACK_TOKENS) if self.lanes else 2 * packer.enough_tokens
+        return replace(self, packer=replace(packer, pack_tokens=2 * packer.pack_tokens, enough_tokens=enough))
 
     def packs(self, units: list[Unit]) -> tuple[list[Pack], Lanes | None]:
         if self.lanes and (groups := self.packer.side_by_side(units, ranks.rank(), self.lanes.count)):
