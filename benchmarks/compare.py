@@ -15,17 +15,17 @@ from trainers import WARM_UP_STEPS, Measurement, TrainerFailed, Workload, run_ze
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SEARCH_STEPS = WARM_UP_STEPS + 1
-OTHER_PEERS = {"llamafactory": peers.llamafactory, "swift": peers.swift}
+OTHER_PEERS = {"unsloth": peers.unsloth, "llamafactory": peers.llamafactory, "swift": peers.swift}
 
 
-def choices(work: Workload, is_trl: bool) -> list[Setting]:
+def choices(work: Workload, takes_trl_flags: bool) -> list[Setting]:
     """Changes that may speed a peer up. Each is tried on top of the best setting so far."""
     sizes = (4, work.batch_size) if work.on_gpu else (2, 4, 8, 16, 32, 64)
     row_tokens = work.tokens_by_step[0] / work.batch_size
     useful = [size for size in sizes if work.batch_size % size == 0 and (work.on_gpu or 256 < size * row_tokens < 2048)]
     changes: list[Setting] = [{"processes": 2}] * (not work.on_gpu and torch.get_num_threads() > 1)
     changes += [{"attn_implementation": "eager"}, *({"per_device_train_batch_size": size} for size in useful)]
-    if not is_trl:
+    if not takes_trl_flags:
         return changes
     changes.append({"pad_to_multiple_of": 32})  # Fewer distinct shapes let the matrix library reuse its kernels.
     if work.options.engine.precision == "bf16":
@@ -44,7 +44,7 @@ def find_best_setting(name: str, peer: Peer, work: Workload) -> Setting | None:
     if work.options.data.objective == "dpo":
         setting["precompute_ref_log_probs"] = True  # As with zerotune, the reference's pass is then outside the steps.
     fastest = 0.0
-    for change in [{}, *choices(work, name == "trl")]:
+    for change in [{}, *choices(work, name in ("trl", "unsloth"))]:
         try:
             speed = peer.run(work, SEARCH_STEPS, setting | change).tokens_per_second
         except TrainerFailed as failure:

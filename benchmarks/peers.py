@@ -1,4 +1,4 @@
-"""The commands that give TRL, LLaMA-Factory and ms-swift the job that zerotune has.
+"""The commands that give TRL, Unsloth, LLaMA-Factory and ms-swift the job that zerotune has.
 
 A setting holds TRL's flags, which the others follow as far as they have the same knobs, and `processes`.
 """
@@ -36,7 +36,7 @@ class Peer:
             launch = flags(nproc_per_node=processes, master_addr="127.0.0.1", master_port=free.getsockname()[1])
         options |= {"ddp_backend": "gloo", "ddp_find_unused_parameters": False}
         start = ["--module", module] if module else words
-        return [str(self.venv / "bin/torchrun"), *launch, *start, *flags(**options)]
+        return [str(self.venv / "bin/python"), "-m", "torch.distributed.run", *launch, *start, *flags(**options)]
 
     def run(self, work: Workload, steps: int, setting: Setting) -> Measurement:
         """An empty `setting` leaves the peer at its defaults."""
@@ -74,8 +74,7 @@ def _is_plain(work: Workload, *methods: str) -> bool:
     return options.tuning.train_type in methods and not is_special
 
 
-def trl(work: Workload, steps: int, setting: Setting) -> Command:
-    tuning = work.options.tuning
+def _trl_options(work: Workload, steps: int, setting: Setting) -> Setting:
     options = _trainer_options(work, steps, setting) | {
         "model_name_or_path": work.model,
         "dataset_name": work.rows.parent,
@@ -85,7 +84,11 @@ def trl(work: Workload, steps: int, setting: Setting) -> Command:
         "lora_alpha": 32,
         "lora_dropout": 0,
     }
-    options |= {name: value for name, value in setting.items() if name != "processes"}
+    return options | {name: value for name, value in setting.items() if name != "processes"}
+
+
+def trl(work: Workload, steps: int, setting: Setting) -> Command:
+    tuning, options = work.options.tuning, _trl_options(work, steps, setting)
     if _is_plain(work, "lora", "all") and "evaluate" not in setting:
         options |= {"use_peft": tuning.train_type == "lora", "lora_target_modules": "all-linear"}
         return ["trl", "sft", "--num_processes=1"], "trl.scripts.sft", options
@@ -93,6 +96,15 @@ def trl(work: Workload, steps: int, setting: Setting) -> Command:
     options |= {"trained_names": tuning.freeze_module_name, "load_in_4bit": tuning.load_in_4bit}
     options |= {"from_scratch": work.options.scratch.from_scratch}
     return ["python", str(HERE / "trl_trainer.py")], "", options
+
+
+def unsloth(work: Workload, steps: int, setting: Setting) -> Command:
+    if not _is_plain(work, "lora", "all", "freeze"):
+        raise TrainerFailed("it is not set up for this job")
+    tuning = work.options.tuning
+    options = _trl_options(work, steps, setting)
+    options |= {"train_type": tuning.train_type, "trained_names": tuning.freeze_module_name}
+    return ["python", str(HERE / "unsloth_trainer.py")], "", options | {"gradient_checkpointing": False}
 
 
 def _shared_options(work: Workload, steps: int, setting: Setting) -> Setting:

@@ -27,6 +27,11 @@ class TokenisedDPOTrainer(trl.DPOTrainer):
         return dataset
 
 
+def train_only(model: Any, name_parts: str) -> None:
+    for name, parameter in model.named_parameters():
+        parameter.requires_grad_(any(part in name for part in name_parts.split(",")))
+
+
 def build_model(task: Task, settings: Any) -> Any:
     head = {"seq2seq": "Seq2SeqLM", "masked": "PreTraining"}.get(task.objective, "CausalLM")
     auto, name = getattr(transformers, f"AutoModelFor{head}"), settings.model_name_or_path
@@ -42,8 +47,7 @@ def build_model(task: Task, settings: Any) -> Any:
         )
     model = auto.from_pretrained(name, **loading)
     if task.train_type == "freeze":
-        for name, parameter in model.named_parameters():
-            parameter.requires_grad_(any(part in name for part in task.trained_names.split(",")))
+        train_only(model, task.trained_names)
     elif task.train_type == "ptuning":
         return peft.get_peft_model(model, peft.PrefixTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=16))
     elif task.train_type == "lora":
