@@ -18,14 +18,14 @@ SEARCH_STEPS = WARM_UP_STEPS + 1
 OTHER_PEERS = {"unsloth": peers.unsloth, "llamafactory": peers.llamafactory, "swift": peers.swift}
 
 
-def choices(work: Workload, takes_trl_flags: bool) -> list[Setting]:
+def choices(work: Workload, peer: str) -> list[Setting]:
     """Changes that may speed a peer up. Each is tried on top of the best setting so far."""
     sizes = (4, work.batch_size) if work.on_gpu else (2, 4, 8, 16, 32, 64)
     row_tokens = work.tokens_by_step[0] / work.batch_size
     useful = [size for size in sizes if work.batch_size % size == 0 and (work.on_gpu or 256 < size * row_tokens < 2048)]
     changes: list[Setting] = [{"processes": 2}] * (not work.on_gpu and torch.get_num_threads() > 1)
     changes += [{"attn_implementation": "eager"}, *({"per_device_train_batch_size": size} for size in useful)]
-    if not takes_trl_flags:
+    if peer not in ("trl", "unsloth"):
         return changes
     changes.append({"pad_to_multiple_of": 32})  # Fewer distinct shapes let the matrix library reuse its kernels.
     if work.options.engine.precision == "bf16":
@@ -33,7 +33,9 @@ def choices(work: Workload, takes_trl_flags: bool) -> list[Setting]:
     if work.on_gpu:
         flat = {"padding_free": True, "max_length": "none", "per_device_train_batch_size": work.batch_size}
         changes += [flat | {"attn_implementation": name} for name in ("flex_attention", "flash_attention_2")]
-        changes += [{"use_liger_kernel": True}, {"torch_compile": True}]
+        changes += [{"use_liger_kernel": True}]
+    if work.on_gpu or peer == "unsloth":
+        changes.append({"torch_compile": True})
     return changes
 
 
@@ -44,7 +46,7 @@ def find_best_setting(name: str, peer: Peer, work: Workload) -> Setting | None:
     if work.options.data.objective == "dpo":
         setting["precompute_ref_log_probs"] = True  # As with zerotune, the reference's pass is then outside the steps.
     fastest = 0.0
-    for change in [{}, *choices(work, name in ("trl", "unsloth"))]:
+    for change in [{}, *choices(work, name)]:
         try:
             speed = peer.run(work, SEARCH_STEPS, setting | change).tokens_per_second
         except TrainerFailed as failure:

@@ -103,6 +103,7 @@ def unsloth(work: Workload, steps: int, setting: Setting) -> Command:
         raise TrainerFailed("it is not set up for this job")
     tuning = work.options.tuning
     options = _trl_options(work, steps, setting)
+    options["compile_layers"] = options.pop("torch_compile", False)  # It compiles in a way of its own.
     options |= {"train_type": tuning.train_type, "trained_names": tuning.freeze_module_name}
     return ["python", str(HERE / "unsloth_trainer.py")], "", options | {"gradient_checkpointing": False}
 

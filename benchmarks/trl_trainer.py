@@ -19,6 +19,7 @@ class Task:
     trained_names: str = ""
     from_scratch: bool = False
     evaluate: bool = False
+    compile_layers: bool = False
     dataset_name: str = ""
 
 

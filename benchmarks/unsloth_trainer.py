@@ -12,6 +12,7 @@ from trl_trainer import Task, train_only
 
 def main() -> None:
     task, arguments, settings = trl.TrlParser((Task, trl.SFTConfig, trl.ModelConfig)).parse_args_and_config()
+    os.environ["UNSLOTH_CPU_COMPILE"] = str(int(task.compile_layers))
     model, tokenizer = FastLanguageModel.from_pretrained(
         settings.model_name_or_path,
         max_seq_length=arguments.max_length,
