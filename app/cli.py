@@ -1,10 +1,12 @@
 """The `zerotune` command. Heavy libraries load only after the options have been read."""
 
+import contextlib
 import gc
 import importlib
 import io
 import logging
 import os
+import resource
 import sys
 import warnings
 
@@ -49,6 +51,7 @@ def main(argv: list[str] | None = None) -> int:
             slurm.adopt_ranks()
         _quieten_libraries()
         _configure_libraries()
+        _allow_many_files()
         _run(argv)
     except ReportedError as error:
         agreed = ranks.agree_on(error)
@@ -94,6 +97,13 @@ def _configure_libraries() -> None:
     # A CPU keeps a kernel for each of the last 1,024 matrix shapes, in half a gigabyte. Packs seldom repeat a shape.
     for name in ("LRU_CACHE_CAPACITY", "ONEDNN_PRIMITIVE_CACHE_CAPACITY"):
         os.environ.setdefault(name, "256")
+
+
+def _allow_many_files() -> None:
+    """Each large source stays open, and the usual soft limit is 1,024 files."""
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
 
 
 def _quieten_libraries() -> None:

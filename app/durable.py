@@ -41,13 +41,17 @@ def write_bytes(path: Path, content: bytes) -> None:
         file.write(content)
 
 
+def flush_tree(folder: Path) -> None:
+    for path in folder.rglob("*"):
+        if path.is_file():  # The safetensors library makes its files private, whatever the umask.
+            path.chmod(folder.stat().st_mode & 0o666)
+        flush(path)
+    flush(folder)
+
+
 def publish(aside: Path, folder: Path) -> None:
     """Flushes `aside` and gives it the name `folder`, in place of whatever had it."""
-    for path in aside.rglob("*"):
-        if path.is_file():  # The safetensors library makes its files private, whatever the umask.
-            path.chmod(aside.stat().st_mode & 0o666)
-        flush(path)
-    flush(aside)
+    flush_tree(aside)
     replaced = folder.rename(aside_of(folder)) if folder.exists() else None
     aside.rename(folder)
     flush(folder.parent)

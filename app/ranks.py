@@ -7,6 +7,7 @@ import signal
 import socket
 import sys
 import threading
+from collections.abc import Callable
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -131,6 +132,11 @@ def gather(value: T, group: Any = None) -> list[T]:
 def first(value: T | None, group: Any = None) -> T | None:
     """The value of the lowest rank that has one."""
     return next((other for other in gather(value, group) if other is not None), None)
+
+
+def from_first(action: Callable[[], T]) -> T:
+    """What `action` gives on rank 0, where alone it runs. Nodes may see a shared folder differently for a while."""
+    return gather([action()] if rank() == 0 else [])[0][0]
 
 
 def check_in() -> None:

@@ -2,7 +2,9 @@
 
 import pytest
 from support import tiny
+from support.launch import metrics, write_rows, zerotune
 from support.reference import assert_exact
+from transformers import AutoModelForSeq2SeqLM
 
 TREE, PADDED, SINGLE = "padding-free packs", "rows padded on the right", "one row at a time"
 WINDOW = {"sliding_window": 6}
@@ -32,6 +34,7 @@ CASES = {
     "gpt_bigcode": (TREE, {"num_key_value_heads": 1}),
     "opt": (TREE, {"ffn_dim": 48, "word_embed_proj_dim": 16, "init_std": 0.2}),
     "mixtral": (TREE, {}),
+    "qwen2_moe": (TREE, {}),
     "qwen3_moe": (TREE, {}),
     "deepseek_v3": (TREE, LATENT | ROUTED),
     "gpt_oss": (TREE, MIXED),
@@ -67,6 +70,33 @@ def test_lora_with_recomputation_on_two_ranks_at_stage_3(tmp_path, case):
     adapter = tiny.write_adapter(tmp_path / "adapter", write_case(tmp_path / "model", case), targets)
     options = {"ranks": 2, "zero_stage": 3, "gradient_checkpointing": True, "pack_tokens": 26}
     assert CASES[case][0] in route_of(assert_exact(tmp_path, adapter, tiny.awkward_rows(), **options))
+
+
+@pytest.mark.parametrize("case", ["mixtral", "qwen2_moe", "qwen3_moe", "deepseek_v3", "gpt_oss"])
+def test_all_weights_of_expert_models_on_two_ranks_at_stage_3(tmp_path, case):
+    options = {"train_type": "all", "ranks": 2, "zero_stage": 3, "pack_tokens": 26}
+    assert TREE in route_of(
+        assert_exact(tmp_path, write_case(tmp_path / "model", case), tiny.awkward_rows(), **options)
+    )
+
+
+def test_experts_that_are_modules_are_refused_where_ranks_would_hang(tmp_path, job):
+    sizes = {"d_model": 32, "d_ff": 48, "d_kv": 8, "num_heads": 4, "decoder_start_token_id": 0}
+    base = tiny.write_model(
+        tmp_path / "m", "switch_transformers", tiny.make_tokenizer(None), AutoModelForSeq2SeqLM, **sizes
+    )
+    zerotune("train", **job | {"model_name_or_path": base}, ranks=2, zero_stage=3).refused("--zero_stage 2")
+
+
+def test_dropout_is_on_from_the_first_step_with_a_balancing_loss(tmp_path):
+    rows, losses = write_rows(tmp_path / "rows.jsonl", tiny.awkward_rows()), []
+    for dropout in (0.0, 0.5):
+        base = tiny.write_model(
+            tmp_path / f"{dropout}", "mixtral", output_router_logits=True, attention_dropout=dropout
+        )
+        zerotune("train", model_name_or_path=base, train_path=rows, output_dir=base / "out", max_steps=1).succeeded()
+        losses.append(metrics(base / "out")[0]["loss"])
+    assert losses[0] != losses[1]
 
 
 def test_a_leak_between_rows_is_found_even_in_bf16(tmp_path):

@@ -36,7 +36,7 @@ def test_a_ds_file_beats_our_defaults_and_a_flag_beats_it(tmp_path):
     path.write_text(json.dumps({"zero_optimization": {"stage": 3}, "optimizer": optimizer}))
     options = read("--ds_file", path, "--learning_rate", 0.1, say=said.append)
     assert (options.engine.zero_stage, options.optimizer.learning_rate) == (3, 0.1)
-    assert (options.optimizer.weight_decay, options.optimizer.adam_beta2) == (0.2, 0.95)
+    assert (options.optimizer.weight_decay, options.optimizer.adam_beta2) == (0.2, 0.999)
     assert said == [f"--learning_rate 0.1 beats the value 0.5 in {path}."]
 
 

@@ -4,7 +4,7 @@ import json
 
 import pytest
 import yaml
-from support.launch import metrics, zerotune
+from support.launch import metrics, write_rows, zerotune
 
 # ChatGLM2-6B's published config, in the part that matters.
 CHATGLM2_6B = {
@@ -65,3 +65,13 @@ def test_the_fastest_setting_that_fits_is_chosen(big):
 def test_it_says_when_nothing_fits(big):
     text = zerotune("plan", **big, gpus=1, gpu_memory=24, train_type="all").succeeded().out
     assert "No setting fits" in text and "learning rate" in text and "█" in text
+
+
+@pytest.mark.parametrize(("stage", "more_bytes"), [(1, 4), (2, 2), (3, 2)])
+def test_the_plan_counts_the_fp32_sum_of_many_packs(tmp_path, stage, more_bytes):
+    (tmp_path / "config.json").write_text(json.dumps(CHATGLM2_6B))
+    rows = write_rows(tmp_path / "rows.jsonl", [{"input_ids": [n + 5] * 500} for n in range(256)])
+    options = {"model_name_or_path": tmp_path, "train_path": rows, "train_type": "all", "gpus": 1, "gpu_memory": 999}
+    options |= {"zero_stage": stage, "pack_tokens": 500}
+    few, many = (plan(**options, global_batch_size=size)["choice"]["device_bytes"] for size in (8, 256))
+    assert many - few == pytest.approx(more_bytes * 6.24e9, rel=0.01)

@@ -39,17 +39,17 @@ def test_an_end_above_the_peak_is_refused():
         Schedule(ScheduleOptions(lr_scheduler_type="polynomial", lr_end=0.1), 0.005, 10, 20)
 
 
-@pytest.mark.parametrize("shape", ["linear", "log"])
-def test_a_ds_files_scheduler_gives_the_rates_of_deepspeeds(tmp_path, shape):
+@pytest.mark.parametrize(("shape", "flag", "least"), [("linear", {}, 0), ("log", {"warmup_lr_init": 1e-4}, 1e-4)])
+def test_a_ds_files_scheduler_gives_the_rates_of_deepspeeds(tmp_path, shape, flag, least):
     automatic = dict.fromkeys(["total_num_steps", "warmup_min_lr", "warmup_max_lr", "warmup_num_steps"], "auto")
     path = tmp_path / "ds.json"
     path.write_text(json.dumps({"scheduler": {"type": "WarmupDecayLR", "params": automatic | {"warmup_type": shape}}}))
     given = {"model_name_or_path": "any", "ds_file": str(path), "learning_rate": 1e-3, "warmup_ratio": 0.2}
-    options, _ = run_options(given, print)
+    options, _ = run_options(given | flag, print)
     length = derived.run_length(options.batch, options.schedule, per_epoch=30)
     ours = Schedule(options.schedule, 1e-3, length.warmup_steps, length.decay_steps)
     optimizer = torch.optim.SGD([torch.zeros(1, requires_grad=True)], lr=1)
-    theirs = lr_schedules.WarmupDecayLR(optimizer, 30, 1e-4, 1e-3, 6, shape)
+    theirs = lr_schedules.WarmupDecayLR(optimizer, 30, least, 1e-3, 6, shape)
     for taken in range(30):
         theirs.step(taken)
         assert ours(taken) == pytest.approx(optimizer.param_groups[0]["lr"])

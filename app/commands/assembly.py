@@ -19,7 +19,7 @@ from zerotune.models.loading import load_base
 from zerotune.models.recompute import recompute_top_blocks
 from zerotune.models.structure import most_pack_tokens
 from zerotune.models.tuning import transformers_model, tune
-from zerotune.objectives.base import PROBE_TOKENS, Objective
+from zerotune.objectives.base import Objective
 from zerotune.objectives.choice import objective_for
 
 
@@ -49,14 +49,14 @@ def load(job: Job) -> tuple[Any, Objective]:
     torch.manual_seed(options.batch.seed)
     model = tune(model, job.source, options.tuning, special_ids)
     ranks.check_in()
-    return model, objective_for(transformers_model(model), job.source.tokenizer, options)
+    return model, objective_for(transformers_model(model), job.source.tokenizer, options).train()
 
 
 def route(job: Job, objective: Objective, engine: Any | None) -> Routed:
     """Runs the self-check, and fits packs and recomputation to its verdict."""
     options, stage = job.options, job.options.engine.zero_stage or 0
     prefix = options.tuning.pre_seq_len if options.tuning.train_type == "ptuning" else 0
-    sample = job.datasets[0][0][0].input_ids[-PROBE_TOKENS:]
+    sample = job.sample
     release = engine.optimizer.empty_partition_cache if engine and stage == 3 else lambda: None
     refusals = choose_route(objective, sample, prefix + max(dataset.longest for dataset in job.datasets), release)
     layout = objective.route.layout
@@ -67,8 +67,12 @@ def route(job: Job, objective: Objective, engine: Any | None) -> Routed:
     if options.data.objective == "dpo" and layout is Layout.SINGLE:
         raise UserError(f"Preference tuning needs two rows in one pass, which this model cannot take ({refusals[-1]}).")
 
-    is_eager = layout is not Layout.TREE and objective.own_attention == "eager"
-    setting = replace(job.memory, keeps_logits=not objective.route.chunked_head, keeps_all_scores=is_eager).choose()
+    setting = replace(
+        job.memory,
+        keeps_logits=not objective.route.chunked_head,
+        keeps_all_scores=layout is not Layout.TREE and objective.own_attention == "eager",
+        packs_single_rows=layout is Layout.SINGLE,
+    ).choose()
     setting = replace(setting, pack_tokens=min(setting.pack_tokens, most_pack_tokens(job.source.config) or 2**31))
     granularity = options.engine.recompute_granularity
     if granularity == "core_attn" and layout is Layout.TREE:
@@ -76,8 +80,7 @@ def route(job: Job, objective: Objective, engine: Any | None) -> Routed:
     else:  # Off the fast path, the scores cannot be had apart from their module.
         recompute_top_blocks(objective.model, setting.recomputed, only_attention=granularity != "full")
     keep_freed_memory()
-    autocasts = job.ds_config.get("torch_autocast", {}).get("enabled")  # DeepSpeed does, and only in its own thread.
-    if setting.lanes > 1 and job.data.steps and (autocasts or draws_on_shared_chance(objective, sample)):
+    if setting.lanes > 1 and job.data.steps and draws_on_shared_chance(objective, sample):
         setting = replace(setting, lanes=1)
     lanes = Lanes(objective, setting.lanes) if setting.lanes > 1 else None
     return Routed(Feed(objective, job.memory.packer(objective, setting), lanes), setting, refusals)

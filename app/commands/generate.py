@@ -1,29 +1,44 @@
 """`zerotune generate`: answers a prompt, a file of rows or a chat, with the rendering that training used."""
 
-import json
+import collections
+import itertools
 import sys
 from collections.abc import Iterator
 from typing import Any
 
-import torch
 from tqdm import tqdm
 
 from zerotune import ranks
 from zerotune.commands import preparation
 from zerotune.config.data_options import DataOptions
 from zerotune.config.options import GenerateOptions, ModelOptions
+from zerotune.config.unused import unused_in_generation
 from zerotune.config.values import Values, build
+from zerotune.data.reading.json_text import as_typed
+from zerotune.data.steps import seed_from
 from zerotune.data.templates import Template
 from zerotune.engine.hardware import Hardware
 from zerotune.errors import UserError
 from zerotune.models.allocator import keep_freed_memory
-from zerotune.models.generation import Generator, batches_by_length
+from zerotune.models.generation import Generator
 from zerotune.models.loading import load_base
 from zerotune.models.source import ModelSource
 from zerotune.models.structure import context_length
 from zerotune.models.tuning import as_saved, transformers_model, tune
 
 SORTED_BATCHES = 16  # Rows are sorted by length within this many batches, and printed in their own order.
+
+
+class _Seeds:
+    """A prompt's seed follows from its tokens, and from how often it has come before: repeats get new samples."""
+
+    def __init__(self, seed: int) -> None:
+        self.seed, self.counts = seed, collections.Counter[int]()
+
+    def __call__(self, ids: list[int]) -> int:
+        key = seed_from(self.seed, list(ids))
+        self.counts[key] += 1
+        return seed_from(key, self.counts[key])
 
 
 def run(given: Values) -> None:
@@ -34,6 +49,8 @@ def run(given: Values) -> None:
     template, system_prompt = preparation.prompt_settings(source, options.mode, options.system_prompt)
     if template is None or source.kind == "masked":
         raise UserError(f"{source.base} cannot answer a prompt: it is a masked model, or has no tokenizer.")
+    ranks.say("\n".join([f"Weights: {source}", *unused_in_generation(options)]))
+    seeds = _Seeds(options.seed)
     opening = [{"role": "system", "content": system_prompt}] if system_prompt else []
 
     if options.input_path:
@@ -41,16 +58,18 @@ def run(given: Values) -> None:
             encoding=options.encoding, prompt_key=options.prompt_key, mode=options.mode, system_prompt=system_prompt
         )
         rows = [
-            (record, _fitting(ids, source, f"{place}: "))
+            (record, None if ids is None else _fitting(ids, source, f"{place}: "))
             for place, record, ids in preparation.read_prompts(source, data, options.input_path)
         ]
-        for row in _answer_rows(rows, _generator(source, template, options), template, options.batch_size):
-            print(json.dumps(row, ensure_ascii=False, default=str), flush=True)
+        column = _prediction_column({key for record, _ in rows for key in record})
+        answers = _answers([ids for _, ids in rows], _generator(source, template, options), seeds, options.batch_size)
+        for (record, _), answer in zip(rows, answers, strict=True):
+            print(as_typed(record | {column: None if answer is None else _text(template, answer)}), flush=True)
     elif options.prompt is not None:
         ids = _fitting(template.chat_prompt_ids([*opening, {"role": "user", "content": options.prompt}]), source)
-        print(_text(template, _generator(source, template, options)([ids])[0]))
+        print(_text(template, _generator(source, template, options)([ids], [seeds(ids)])[0]))
     else:
-        _chat(source, template, opening, _generator(source, template, options))
+        _chat(source, template, opening, _generator(source, template, options), seeds)
 
 
 def _generator(source: ModelSource, template: Template, options: GenerateOptions) -> Generator:
@@ -58,7 +77,6 @@ def _generator(source: ModelSource, template: Template, options: GenerateOptions
     model = load_base(source, hardware.precision(options.precision), hardware.device, tuning.load_in_4bit)
     model = transformers_model(tune(model, source, tuning))
     keep_freed_memory()
-    torch.manual_seed(options.seed)
     return Generator(model.to(hardware.device).eval(), template.stop_ids, options.max_new_tokens, options.temperature)
 
 
@@ -72,19 +90,34 @@ def _text(template: Template, ids: list[int]) -> str:
     return template.tokenizer.decode(ids, skip_special_tokens=True).strip()
 
 
-def _answer_rows(rows: list[tuple[Any, Any]], generate: Generator, template: Template, size: int) -> Iterator[Any]:
-    with tqdm(total=len(rows), unit="row", disable=None) as bar:
-        for start in range(0, len(rows), size * SORTED_BATCHES):
-            records, prompts = zip(*rows[start : start + size * SORTED_BATCHES], strict=True)
+def _prediction_column(taken: set[str]) -> str:
+    names = itertools.chain(["prediction"], (f"prediction_{number}" for number in itertools.count(2)))
+    column = next(name for name in names if name not in taken)
+    if "prediction" in taken:
+        ranks.say(f"The rows have a column prediction already, so the answers go in {column}.")
+    return column
+
+
+def _answers(prompts: list[Any], generate: Generator, seeds: _Seeds, size: int) -> Iterator[list[int] | None]:
+    """In order. A row without a prompt has no answer."""
+    with tqdm(total=len(prompts), unit="row", disable=None) as bar:
+        for start in range(0, len(prompts), size * SORTED_BATCHES):
+            window = prompts[start : start + size * SORTED_BATCHES]
+            asked = [ids for ids in window if ids is not None]
+            own_seeds = list(map(seeds, asked))
             answers: dict[int, list[int]] = {}
-            for batch in batches_by_length(prompts, lambda _: size):
-                answers |= zip(batch, generate([prompts[index] for index in batch]), strict=True)
+            for batch in generate.batches(asked, lambda _: size):
+                found = generate([asked[index] for index in batch], [own_seeds[index] for index in batch])
+                answers |= zip(batch, found, strict=True)
                 bar.update(len(batch))
-            for index, record in enumerate(records):
-                yield record | {"prediction": _text(template, answers[index])}
+            bar.update(len(window) - len(asked))
+            in_order = (answers[index] for index in range(len(asked)))
+            yield from (None if ids is None else next(in_order) for ids in window)
 
 
-def _chat(source: ModelSource, template: Template, opening: list[dict[str, str]], generate: Generator) -> None:
+def _chat(
+    source: ModelSource, template: Template, opening: list[dict[str, str]], generate: Generator, seeds: _Seeds
+) -> None:
     ranks.say("Type a message and press Enter. /clear starts anew, and Ctrl-D ends.")
     history: list[dict[str, str]] = []
     while True:
@@ -102,5 +135,6 @@ def _chat(source: ModelSource, template: Template, opening: list[dict[str, str]]
                 and len(history) > 1
             ):
                 del history[:2]
-            history.append({"role": "assistant", "content": _text(template, generate([_fitting(ids, source)])[0])})
+            (answer,) = generate([_fitting(ids, source)], [seeds(ids)])
+            history.append({"role": "assistant", "content": _text(template, answer)})
             print(history[-1]["content"], flush=True)

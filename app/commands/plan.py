@@ -14,6 +14,7 @@ from zerotune.config.options import PlanOptions
 from zerotune.config.values import Values, build, flatten
 from zerotune.engine.hardware import Hardware
 from zerotune.engine.memory import USABLE_SHARE, Setting
+from zerotune.engine.saves import RESUMABLE_SAVES
 from zerotune.models.source import ModelSource
 
 SAMPLED_EXAMPLES = 512
@@ -38,6 +39,8 @@ def run(given: Values) -> None:
         ],
         "choice": _memory(job, setting),
         "save_bytes": {"model": job.memory.model_bytes, "resume_state": job.memory.resume_bytes},
+        "kept_saves": course.saves.kept_count,
+        "disk_bytes": _disk_bytes(job, course),
     }
     if view.json:
         rates = list(map(course.schedule, range(course.length.total_steps)))
@@ -113,6 +116,14 @@ def _memory(job: Job, setting: Setting) -> dict[str, Any]:
     }
 
 
+def _disk_bytes(job: Job, course: Course) -> int:
+    """The most that the run's saves and `final` take at any time."""
+    # The newest, the best as each of them knows it, and the one that is being written.
+    resumable = min(RESUMABLE_SAVES * (2 if course.criterion else 1) + 1, course.length.total_steps)
+    folders = min(course.saves.kept_count - 1 + resumable, course.length.total_steps) + 1
+    return folders * job.memory.model_bytes + resumable * job.memory.resume_bytes
+
+
 def _budgets(facts: dict[str, Any]) -> list[tuple[str, str]]:
     packing, samples = (
         facts["packing"],
@@ -172,7 +183,8 @@ def _memory_table(job: Job, facts: dict[str, Any], setting: Setting) -> str:
         (
             "save",
             f"{size(job.memory.model_bytes)} of weights and {size(job.memory.resume_bytes)} to resume from",
-        )
+        ),
+        ("disk", f"at most {size(facts['disk_bytes'])} in total; saves kept at the end: {facts['kept_saves']:,}"),
     ]
     if facts["choice"]["fits"]:
         lines.append(("fastest", verdict))

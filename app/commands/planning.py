@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import math
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -16,20 +17,23 @@ from zerotune.config.ds_file import DsFile
 from zerotune.config.options import EngineOptions, RunOptions
 from zerotune.config.values import Values, flatten
 from zerotune.data.dataset import PromptDataset
-from zerotune.data.packs import Layout
+from zerotune.data.examples import Ids
+from zerotune.data.packs import Layout, Unit
 from zerotune.data.steps import Steps
 from zerotune.engine.best import Criterion
 from zerotune.engine.evaluation import HeldOut
 from zerotune.engine.hardware import Hardware
 from zerotune.engine.memory import MemoryModel
 from zerotune.engine.resuming import RunRecord
+from zerotune.engine.saves import SaveSchedule
 from zerotune.engine.shape import Shape
 from zerotune.errors import UserError
-from zerotune.models.files import fingerprint
+from zerotune.models.chatglm import ChatGLMConfig
+from zerotune.models.integrity import computing_settings, weights_fingerprint
 from zerotune.models.source import ModelSource
-from zerotune.models.structure import context_length
+from zerotune.models.structure import context_length, has_expert_modules
 from zerotune.models.tuning import settle_tuning, transformers_model, tune
-from zerotune.objectives.base import Objective
+from zerotune.objectives.base import PROBE_TOKENS, Objective
 from zerotune.objectives.choice import objective_for
 from zerotune.schedules import Schedule
 
@@ -47,6 +51,11 @@ class Job:
     memory: MemoryModel
     ds_config: dict[str, Any]
 
+    @property
+    def sample(self) -> Ids:
+        """A little real text, to check the model on."""
+        return self.datasets[0][0][0].input_ids[-PROBE_TOKENS:]
+
 
 @dataclass(frozen=True)
 class Course:
@@ -56,6 +65,7 @@ class Course:
     length: RunLength
     schedule: Schedule
     criterion: Criterion | None
+    saves: SaveSchedule
 
 
 def plan_job(
@@ -67,6 +77,8 @@ def plan_job(
     earlier: RunRecord | None = None,
     training: bool = True,
 ) -> Job:
+    if training and isinstance(source.config, ChatGLMConfig):
+        options = file.options_under(given, for_chatglm=True)
     options = replace(
         options,
         tuning=settle_tuning(source, options.tuning, given),
@@ -98,12 +110,26 @@ def plan_job(
     longest = max(
         int(dataset.lengths.max()) if options.data.objective == "dpo" else dataset.longest for dataset in datasets
     )
-    step_tokens = _step_tokens(data.steps, hardware.ranks) if data.steps else 2**31
-    shares_much = bool(data.steps and _shares_much(data.steps, sketch))
-    memory = MemoryModel(Shape.of(skeleton), hardware, options, longest, step_tokens, shares_much)
-    options = replace(options, engine=replace(options.engine, zero_stage=memory.choose().stage))
+    first_steps = [sketch.units(data.steps[step], 0) for step in (1, 2)] if data.steps else []
+    step_tokens, step_rows = _rank_share(first_steps, hardware.ranks) if first_steps else (2**31, 0)
+    shares_much = bool(first_steps) and _shares_much(first_steps[0], sketch)
+    memory = MemoryModel(Shape.of(skeleton), hardware, options, longest, step_tokens, step_rows, shares_much)
+    setting = memory.choose()
+    if setting.stage == 3 and hardware.ranks > 1 and has_expert_modules(skeleton):
+        raise UserError(
+            f"Each expert of {source.base} is a module of its own. Under ZeRO-3, ranks that pick different experts "
+            "would wait for each other for ever. Use --zero_stage 2 or lower."
+        )
+    options = replace(options, engine=replace(options.engine, zero_stage=setting.stage))
     config = ds_config(
-        file, options.engine, options.optimizer.max_grad_norm, memory.shape.trainable, hardware.is_gpu, ranks.say
+        file,
+        options.engine,
+        max_grad_norm=options.optimizer.max_grad_norm,
+        trainable=memory.shape.trainable,
+        on_gpu=hardware.is_gpu,
+        rank_count=hardware.ranks,
+        sums_in_fp32=memory.sums_in_fp32(setting),
+        say=ranks.say,
     )
     return Job(options, source, data, datasets, held_out, sketch, replace(memory, options=options), config)
 
@@ -116,13 +142,16 @@ def plan_course(job: Job, earlier: RunRecord | None = None) -> Course:
         length = replace(length, warmup_steps=earlier.warmup_steps)
     schedule = Schedule(options.schedule, options.optimizer.learning_rate, length.warmup_steps, length.decay_steps)
     sets = [dataset.name for dataset in job.data.eval_sets]
-    return Course(steps, length, schedule, Criterion.of(options.evaluation, sets, job.sketch.counts_tokens))
+    criterion = Criterion.of(options.evaluation, sets, job.sketch.counts_tokens)
+    return Course(steps, length, schedule, criterion, SaveSchedule(options.output, length))
 
 
 def record_of(job: Job, course: Course, earlier: RunRecord | None) -> RunRecord:
     options, source, length = job.options, job.source, course.length
     identity: Values = {
-        "the model's weights": [source.base_fingerprint, source.adapter and fingerprint(source.adapter)]
+        "the model's weights": [source.base_fingerprint, source.adapter and weights_fingerprint(source.adapter)],
+        "the checksum of the model's weights": source.checksums,
+        "the model's config": computing_settings(source.config),
     }
     identity |= (
         {"objective": options.data.objective}
@@ -162,16 +191,15 @@ def _held_out(data: PreparedData, options: RunOptions, source: ModelSource) -> l
     return [HeldOut.of(split, dataset, options, data.questions) for split in sets for dataset in sets[split]]
 
 
-def _step_tokens(steps: Steps, rank_count: int) -> int:
-    tokens = [
-        sum(len(sequence.input_ids) for example in steps[step].examples for sequence in example) for step in (1, 2)
-    ]
-    return int(1.25 * np.max(tokens) / rank_count)
+def _rank_share(steps: list[list[Unit]], rank_count: int) -> tuple[int, int]:
+    """About the most tokens and units that one rank gets in a step, to judge by these steps."""
+    tokens = max(sum(len(sequence.input_ids) for unit in units for sequence in unit.sequences) for units in steps)
+    return int(1.25 * tokens / rank_count), math.ceil(max(map(len, steps)) / rank_count)
 
 
-def _shares_much(steps: Steps, sketch: Objective) -> bool:
-    """Whether a third of the first step's tokens lie in common prefixes."""
-    rows = sorted((unit.sequences[0].input_ids for unit in sketch.units(steps[1], 0)), key=np.ndarray.tobytes)
+def _shares_much(units: list[Unit], sketch: Objective) -> bool:
+    """Whether a third of a step's tokens lie in common prefixes."""
+    rows = sorted((unit.sequences[0].input_ids for unit in units), key=np.ndarray.tobytes)
     shared = sum(itertools.starmap(sketch.reading.shared_length, itertools.pairwise(rows)))
     return Layout.TREE in sketch.layouts and 3 * shared > sum(map(len, rows))
 

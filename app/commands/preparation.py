@@ -69,6 +69,7 @@ def prepare_data(source: ModelSource, options: RunOptions, ranks: int, training:
     if training:
         passes = ranks if batch.shard_strategy == "replicate" else 1
         steps = steps_over(training_sources(cache), batch, data.objective, passes)
+    cache.trim()
     return PreparedData(
         replace(options, data=data, batch=batch),
         encoder.template,
@@ -112,17 +113,24 @@ def settle_data(source: ModelSource, options: DataOptions, training: bool = True
     return options, ENCODERS[options.objective](template, _vocabulary(source), options)
 
 
-def read_prompts(source: ModelSource, options: DataOptions, path: str | Path) -> Iterator[tuple[Place, Any, list[int]]]:
-    """Each row of a file, with the prompt for its last answer, or for the next one if it ends in a question."""
+def read_prompts(
+    source: ModelSource, options: DataOptions, path: str | Path
+) -> Iterator[tuple[Place, Any, list[int] | None]]:
+    """Each row of a file, with the prompt for its last answer, or for the next one if it ends in a question.
+
+    A row that asks nothing has no prompt.
+    """
     options, template = _settle_rendering(source, settling.settle_files(options))
     if template is None:
         raise UserError(f"{source.base} has no tokenizer, so it cannot read a prompt.")
     reader = RowReader(options, needs_answers=False)
     for place, record in Corpus.at(absolute(path), "test").records(options.encoding, reader.is_header):
         with located(place):
-            ids = None if (row := reader(record)) is None else template.prompt_ids(_prompt_of(row))
-        if ids is not None:
-            yield place, record, ids
+            row = reader(record)
+            prompt = Conversation([], []) if row is None else _prompt_of(row)
+            asks = any(turn["content"].strip() for turn in prompt.messages if turn["role"] != "system")
+            ids = template.prompt_ids(prompt) if asks else None
+        yield place, record or {}, ids
 
 
 def _prompt_of(row: Row) -> Conversation:

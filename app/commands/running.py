@@ -2,7 +2,8 @@
 
 import contextlib
 import itertools
-from dataclasses import asdict, dataclass
+import math
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from zerotune import ranks
@@ -10,7 +11,7 @@ from zerotune.commands.planning import Course, Job
 from zerotune.data.steps import seed_from
 from zerotune.engine import optimizer_state, output_dir, saves
 from zerotune.engine.charts import Norms, step_scalars
-from zerotune.engine.evaluation import Evaluator
+from zerotune.engine.evaluation import Evaluator, evaluating
 from zerotune.engine.feed import Feed
 from zerotune.engine.logs import Logs
 from zerotune.engine.loop import train
@@ -19,10 +20,12 @@ from zerotune.engine.references import MarginFile, measure_margins
 from zerotune.engine.resuming import Past, RunRecord
 from zerotune.engine.saver import Saver
 from zerotune.engine.saves import Save
+from zerotune.engine.selfcheck import sample_loss
 from zerotune.engine.stopping import Stop, Stopped, Stopper
 from zerotune.errors import ReportedError
 from zerotune.models.writing import companion_files
 from zerotune.objectives.preference import PreferenceObjective
+from zerotune.run_folder import BEST, FINAL
 
 SHOWN_ANSWERS = 3
 
@@ -37,6 +40,14 @@ class Standing:
     best_value: float | None = None
     best_save: str | None = None
     evaluations_since_best: int = 0
+    former_bests: list[str] = field(default_factory=list)  # by criteria that the run had earlier
+
+    def rank_by(self, criterion: str) -> None:
+        """Scores by another criterion do not compare with the coming ones, but their best save is still wanted."""
+        if criterion != self.criterion:
+            self.criterion, self.best_value, self.evaluations_since_best = criterion, None, 0
+            if self.best_save:
+                self.former_bests.append(self.best_save)
 
 
 class Run:
@@ -48,18 +59,17 @@ class Run:
         self.job, self.course, self.record, self.past, self.engine, self.feed = job, course, record, past, engine, feed
         self.folder, self.total = options.output.output_dir, course.length.total_steps
         self.standing = Standing(**past.state.get("progress", {}))
-        sets = [dataset.fingerprint for dataset in job.data.eval_sets]
-        criterion = " ".join([course.criterion.score, *course.criterion.sets, *sets]) if course.criterion else None
-        if self.standing.criterion != criterion:  # Earlier scores do not compare with the coming ones.
-            self.standing = Standing(past.step, self.standing.evaluated_step, criterion)
+        if course.criterion:
+            sets = [dataset.fingerprint for dataset in job.data.eval_sets]
+            self.standing.rank_by(" ".join([course.criterion.score, *course.criterion.sets, *sets]))
         self.saved_step = past.step
         self.has_advanced = False  # Whether this job has done anything that the next need not repeat.
 
-        companions = (
-            companion_files(model, job.source.tokenizer, template.stop_ids if template else [], _notes(job))
-            if ranks.rank() == 0
-            else {}
-        )
+        companions, notes = {}, _notes(job)
+        if ranks.rank() == 0:
+            saves.drop_states_after(self.folder, past.step)
+            stop_ids = template.stop_ids if template else []
+            companions = companion_files(model, job.source.tokenizer, stop_ids, notes, self.folder)
         self.logs = Logs(self.folder, past.step, past.state.get("logs", {}))
         if not past.save and ranks.rank() == 0:
             self.logs.texts(
@@ -77,12 +87,11 @@ class Run:
         try:
             self._measure_references()
             if self.past.save:
-                optimizer_state.restore(
-                    self.engine, self.past.save.path / saves.RESUME, self.past.step, self.past.state["optimizer"]
-                )
+                self._restore(self.past.save)
             self._train()
             self._save(goes_on=False)
-            self._score("test")
+            self._refuse_diverged_model()
+            self._test()
             self._finish()
         except Stopped as stopped:
             self._stop(stopped.stop)
@@ -105,18 +114,15 @@ class Run:
             scalars = norms.scalars(report.grad_norm) if norms else {}
             self.logs.step(report, scalars | step_scalars(report, names, job.memory))
             self.progress.show(report)
+            if report.skipped:  # Before saves of a broken model can push the good ones out.
+                self._refuse_diverged_model()
             if report.step < self.total or job.held_out:
                 self._check()
             else:
                 ranks.check_in()
             # Saving comes first, so that an evaluation that fails costs no steps.
-            every = job.options.output.save_model_step or self.total
-            if (
-                report.step % every == 0
-                or report.step % self.course.length.steps_per_epoch == 0
-                or report.step == self.total
-            ):
-                self._save(goes_on=report.step < self.total)
+            if self.course.saves.is_due(report.step):
+                self._save(goes_on=report.step < self.total, is_spare=not self.course.saves.is_kept(report.step))
             elif ranks.first(self.saver.is_overdue() or None):
                 self._save(is_spare=True)
             self._evaluate_if_due()
@@ -126,6 +132,37 @@ class Run:
     def _check(self) -> None:
         self.saver.poll()
         self.stopper.check(self.saver.seconds_to_stop)
+
+    def _restore(self, save: Save) -> None:
+        counters = ranks.from_first(save.state)["optimizer"]
+        optimizer_state.restore(self.engine, save.path / saves.RESUME, save.step, counters)
+
+    def _refuse_diverged_model(self) -> None:
+        """Weights can be finite, and yet so large that nothing computed from them is."""
+        with evaluating(self.feed.objective):
+            loss = sample_loss(self.feed.objective, self.job.sample)
+        if not all(ranks.gather(math.isfinite(loss))):
+            raise ReportedError(
+                f"Training has diverged: at step {self.standing.step} the model's loss is not finite even on a short "
+                "row. Start again in a new --output_dir, with a lower --learning_rate."
+            )
+
+    def _test(self) -> None:
+        """Scores the run's result, which is its best save if it has one."""
+        if not self.job.data.test_sets:
+            return
+        result = self._current_save()
+        if (best := self.standing.best_save) and best != result.path.name:
+            result = Save(int(best.rpartition("-")[2]), self.folder / best)
+            if damage := result.damage():
+                self.progress.say(
+                    f"The test sets are not scored: in the best save, {result.path}, {damage}. "
+                    "zerotune eval scores a save that has only its weights."
+                )
+                return
+            self._restore(result)
+        self.progress.say(f"Testing the weights of {result.path}")
+        self._score("test", result.step)
 
     def _measure_references(self) -> None:
         if not isinstance(objective := self.feed.objective, PreferenceObjective):
@@ -154,7 +191,7 @@ class Run:
         is_due = standing.step % every == 0 or standing.step == self.total
         if not (is_due and self.job.data.eval_sets) or standing.evaluated_step == standing.step:
             return
-        scores = self._score("eval")
+        scores = self._score("eval", standing.step)
         standing.evaluated_step = standing.step
         if criterion and standing.step:
             standing.evaluations_since_best += 1
@@ -165,11 +202,10 @@ class Run:
             self.saver.amend(self._current_save(), self._state(), self.logs.paths())
             self.has_advanced = True
         elif standing.best_save == self._current_save().path.name:
-            self._save()
+            self._save(is_spare=True)  # It is kept for as long as it is the best.
 
-    def _score(self, split: str) -> dict[str, dict[str, Any]]:
+    def _score(self, split: str, step: int) -> dict[str, dict[str, Any]]:
         """Nothing is logged until all sets are scored, so that a stop in between leaves no line to repeat."""
-        step = self.standing.step
         results = {one.dataset.name: self.evaluator(one) for one in self.job.held_out if one.split == split}
         for name, result in results.items():
             self.logs.scores(step, split, name, result.scores)
@@ -200,7 +236,8 @@ class Run:
             self.saver.wait()
 
     def _stop(self, stop: Stop) -> None:
-        self._save(goes_on=False)
+        is_kept = self.course.saves.is_kept(self.standing.step) or not stop.asks_for_more_time
+        self._save(goes_on=False, is_spare=not is_kept)
         message = (
             f"Stopped at step {self.standing.step} of {self.total}, because {stop.reason}. The same command resumes."
         )
@@ -209,13 +246,16 @@ class Run:
     def _finish(self) -> None:
         standing = self.standing
         if ranks.rank() == 0:
-            saves.prune(self.folder, standing.step, self.job.options.output.save_total_limit, standing.best_save)
+            saves.prune(self.folder, standing.step, self.job.options.output.save_total_limit, asdict(standing))
             self.saver.publish_final(self._current_save())
-        message = f"Saved {self.folder / output_dir.FINAL}"
+        message = f"Saved {self.folder / FINAL}"
         if standing.step < self.total:
             message = f"Finished early, after {standing.evaluations_since_best} evaluations with no gain. {message}"
         if standing.best_save:
-            message += f"\nThe best save is {standing.best_save} ({standing.best_value:.4f}), linked as {saves.BEST}"
+            score = "" if standing.best_value is None else f" ({standing.best_value:.4f})"
+            message += (
+                f"\nThe best save is {standing.best_save}{score}. It is linked as {BEST}, and is the run's result."
+            )
         self._conclude("finished", message)
 
     def _conclude(self, state: str, message: str, **facts: Any) -> None:
@@ -226,10 +266,13 @@ class Run:
 
 
 def _notes(job: Job) -> dict[str, Any]:
-    options, source = job.options, job.source
+    options, source, tuning = job.options, job.source, job.options.tuning
     notes: dict[str, Any] = {"started_from": None if source.is_new else source.name}
     if job.data.template:
         notes |= {"mode": job.data.template.mode, "system_prompt": options.data.system_prompt}
-    if options.tuning.train_type in ("lora", "ptuning"):
-        notes |= {"base_fingerprint": source.base_fingerprint, "load_in_4bit": options.tuning.load_in_4bit}
+    if tuning.train_type in ("lora", "ptuning"):
+        notes |= {"base_checksum": source.checksums[0], "load_in_4bit": tuning.load_in_4bit}
+    if options.data.objective == "dpo":  # What it takes to make the reference again.
+        notes["reference"] = {"checksums": source.checksums, "tuning": asdict(tuning), "seed": options.batch.seed}
+        notes["dpo_beta"] = options.objectives.dpo_beta
     return notes

@@ -1,13 +1,16 @@
 """`zerotune shard`: writes the training data as tokenised tar shards."""
 
-from zerotune import ranks
+from pathlib import Path
+
+from zerotune import new_folder, ranks
 from zerotune.commands.preparation import settle_data, training_sources
 from zerotune.config.data_options import ShardOptions
 from zerotune.config.ds_file import run_options
+from zerotune.config.options import RunOptions
 from zerotune.config.values import Values, build
 from zerotune.data.storage.cache import TokenCache
 from zerotune.data.storage.sharded import METADATA_FILE, write_corpus
-from zerotune.errors import UserError
+from zerotune.errors import UserError, cause_and_remedy
 from zerotune.models.source import ModelSource
 
 
@@ -17,14 +20,23 @@ def run(given: Values) -> None:
         raise UserError("--output_dir is required. Name a new folder for the shards.")
     if ranks.count() > 1:
         raise UserError("zerotune shard uses all cores from one process. Start it without a launcher.")
-    if folder.is_file() or any(folder.glob("*")):
-        raise UserError(f"--output_dir {folder} is not empty. Name a new folder for the shards.")
+    try:
+        with new_folder.filling(folder, last=(METADATA_FILE,)) as aside:
+            reports = _write(options, build(ShardOptions, given).shard_size, aside, folder)
+    except OSError as error:
+        raise UserError(
+            f"Cannot write {folder}: {cause_and_remedy(error, folder)}, or name another --output_dir."
+        ) from None
+    ranks.say("\n".join(reports))
+
+
+def _write(options: RunOptions, shard_size: int, aside: Path, folder: Path) -> list[str]:
     _, encoder = settle_data(ModelSource.for_run(options), options.data)
-    sources = training_sources(TokenCache(encoder))
+    cache = TokenCache(encoder)
+    sources, reports = training_sources(cache), []
+    cache.trim()
     for source in sources:
-        target = folder / source.name.replace("/", "-") if len(sources) > 1 else folder
-        try:
-            metadata = write_corpus(target, source, encoder, build(ShardOptions, given).shard_size)
-        except OSError as error:
-            raise UserError(f"Cannot write to {target}: {error.strerror}. Name another --output_dir.") from None
-        ranks.say(f"{source.tally}\nWrote {len(metadata.tar_files):,} shards: --metadata_file {target / METADATA_FILE}")
+        name = source.name.replace("/", "-") if len(sources) > 1 else ""
+        count = len(write_corpus(aside / name, source, encoder, shard_size).tar_files)
+        reports.append(f"{source.tally}\nWrote {count:,} shards: --metadata_file {folder / name / METADATA_FILE}")
+    return reports

@@ -2,8 +2,9 @@
 
 from zerotune.config.options import OutputOptions
 from zerotune.config.values import Values, build
-from zerotune.engine.output_dir import STATUS_FILE, is_held, read_json
+from zerotune.engine.output_dir import is_held
 from zerotune.errors import UserError
+from zerotune.run_folder import STATUS_FILE, read_json
 
 
 def run(given: Values) -> None:
@@ -12,9 +13,9 @@ def run(given: Values) -> None:
     status = read_json(folder / STATUS_FILE)
     if is_held(folder):
         print("running")
-    elif not status:
-        raise UserError(f"--output_dir {folder} holds no {STATUS_FILE}, so no run has begun there.")
+    elif not status.keys() >= {"state", "message", "requeue"}:
+        raise UserError(f"--output_dir {folder} holds no whole {STATUS_FILE}. Name the folder of a run.")
     elif status["state"] == "running":
-        print("killed: The same command resumes from the last save.")
+        print(f"killed: The same command resumes from step {status.get('step', 0)}.")
     else:
         print(f"{status['state']}{', wants more time' * status['requeue']}: {status['message']}")

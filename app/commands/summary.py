@@ -3,6 +3,7 @@
 from dataclasses import asdict
 
 from zerotune.commands.planning import Course, Job
+from zerotune.config.unused import unused_options
 from zerotune.config.values import Values
 from zerotune.engine.memory import Setting
 from zerotune.models.structure import context_length
@@ -16,7 +17,7 @@ def describe_run(job: Job, course: Course, trainable: int, total: int) -> list[t
     options, length, batch = job.options, course.length, job.options.batch
     size = f"{batch.global_batch_size} rows" if batch.global_batch_size else f"{batch.tokens_in_batch} tokens"
     return [
-        ("model", options.model.model_name_or_path + ", from scratch" * job.source.is_new),
+        ("model", str(job.source)),
         (
             "tuning",
             f"{options.tuning.train_type}: {trainable:,} of {total:,} parameters train ({trainable / total:.2%})",
@@ -25,6 +26,7 @@ def describe_run(job: Job, course: Course, trainable: int, total: int) -> list[t
         *((held_out.split, str(held_out.dataset.tally)) for held_out in job.held_out),
         ("tokens", f"objective {options.data.objective}, mode {options.data.mode}, max_len {options.data.max_len}"),
         *(("hint", hint) for hint in job.data.advice),
+        *(("unused", line) for line in unused_options(options, job.source.kind, len(course.steps.sources), length)),
         ("steps", f"{length.total_steps:,} of {size}, {length.steps_per_epoch:,} an epoch"),
         (
             "schedule",

@@ -4,7 +4,7 @@ import contextlib
 from dataclasses import asdict, replace
 from pathlib import Path
 
-from zerotune import ranks
+from zerotune import checksums, ranks
 from zerotune.commands import assembly
 from zerotune.commands.planning import Course, plan_course, plan_job, record_of
 from zerotune.commands.running import Run
@@ -13,11 +13,14 @@ from zerotune.config.ds_file import DsFile, run_options
 from zerotune.config.options import RunOptions
 from zerotune.config.values import Values, flatten
 from zerotune.engine import crashes, output_dir, setup
+from zerotune.engine.fragments import verify_fragments
 from zerotune.engine.hardware import Hardware, share_cores
 from zerotune.engine.resuming import Past, RunRecord
 from zerotune.errors import ReportedError, UserError
+from zerotune.models.integrity import refuse_changed_files
 from zerotune.models.source import ModelSource
 from zerotune.models.structure import count_parameters
+from zerotune.run_folder import FINAL, RUN_FILE, STATUS_FILE, read_json, result_of
 
 
 def run(given: Values) -> None:
@@ -26,8 +29,7 @@ def run(given: Values) -> None:
         raise UserError("--output_dir is required. Name a new folder for the run.")
     setup.connect()
     output_dir.claim(folder)
-    past = ranks.first(Past.of(folder) if ranks.rank() == 0 else None)
-    assert past
+    past = Past.of(folder)
     try:
         _train(options, file, given, folder, past)
     except Exception as error:
@@ -44,15 +46,16 @@ def _train(options: RunOptions, file: DsFile, given: Values, folder: Path, past:
     changes = past.changes_to(record, folder)
     ranks.check_in()
     if past.is_all_of(record):
-        ranks.say(f"The run in {folder} is already finished. Its result is {folder / output_dir.FINAL}")
+        _report_finished(folder)
         return
 
     model, objective = assembly.load(job)
     engine = setup.start_engine(objective, job.ds_config, job.options.optimizer, course.schedule)
+    verify_fragments(engine)  # Before any hours are spent.
     routed = assembly.route(job, objective, engine)
     if ranks.rank() == 0:
         derived = derived_values(job, course, routed.setting) | {"route": str(objective.route)}
-        output_dir.write_json(folder / output_dir.RUN_FILE, asdict(record))
+        output_dir.write_json(folder / RUN_FILE, checksums.sealed(asdict(record)))
         output_dir.write_status(folder, "running", "", step=past.step)
         output_dir.write_config(folder, flatten(job.options), derived, job.ds_config)
     ranks.check_in()
@@ -62,6 +65,17 @@ def _train(options: RunOptions, file: DsFile, given: Values, folder: Path, past:
     lines += [("resume", line) for line in _describe_resume(course, past, record) + changes]
     ranks.say(table(lines))
     Run(job, course, record, past, engine, model, routed.feed).go()
+
+
+def _report_finished(folder: Path) -> None:
+    try:
+        refuse_changed_files(str(folder / FINAL), weights=True)
+    except UserError:
+        raise UserError(
+            f"The run in {folder} is finished, but the weights in {folder / FINAL} have changed since. "
+            "Move that folder away, and the same command makes it again from the last save."
+        ) from None
+    ranks.say(f"The run in {folder} is already finished. Its result is {result_of(folder)}")
 
 
 def _describe_resume(course: Course, past: Past, record: RunRecord) -> list[str]:
@@ -81,10 +95,9 @@ def _describe_resume(course: Course, past: Past, record: RunRecord) -> list[str]
 
 def _note_failure(folder: Path, error: Exception) -> None:
     """A refused command leaves a finished run finished. A rank that only lost its peer leaves the word to that one."""
-    state = output_dir.read_json(folder / output_dir.STATUS_FILE).get("state")
-    if state == "finished" or (crashes.has_lost_peer(error) and state != "running"):
+    status = read_json(folder / STATUS_FILE)
+    if status.get("state") == "finished" or (crashes.has_lost_peer(error) and status.get("state") != "running"):
         return
+    message = str(error) if isinstance(error, ReportedError) else crashes.describe(error)
     with contextlib.suppress(ReportedError):
-        output_dir.write_status(
-            folder, "failed", str(error) if isinstance(error, ReportedError) else crashes.describe(error)
-        )
+        output_dir.write_status(folder, "failed", message, step=status.get("step", 0))

@@ -63,6 +63,7 @@ class DataOptions:
     tar_files: tuple[str, ...] = option((), "For each metadata file, a pattern that beats its list of shards.")
 
     cache_dir: Path | None = option(None, "Where tokenised data is kept. Default: zerotune in the user's cache folder.")
+    cache_size: float = option(50.0, "GB that the cache may hold. What was used longest ago goes first.", at_least=0)
     num_workers: int | None = option(None, "Processes that tokenise. Default: the cores at hand.", at_least=0)
 
 

@@ -133,7 +133,11 @@ class OutputOptions:
     show_loss_step: int = option(10, "Print a line every this many steps.", at_least=1)
     save_dtype: Precision | None = option(None, "The type of saved weights. Default: the training precision.")
     save_model_step: int | None = option(None, "Save every this many steps, besides at each epoch's end.", at_least=1)
-    save_total_limit: int | None = option(None, "Keep only this many saves, and the best. Default: all.", at_least=1)
+    save_total_limit: int | None = option(
+        None,
+        "Keep only the newest this many saves, and the best. Default: those of save_model_step, and of five epochs.",
+        at_least=1,
+    )
     time_limit: Duration | None = option(
         None, "Save and stop within this time: seconds, or 90m, 4h, 2d, or [D-]HH:MM:SS."
     )
@@ -193,8 +197,9 @@ class PlanOptions:
 
 @dataclass(frozen=True)
 class EvalOptions:
-    """Printing"""
+    """Scoring"""
 
+    reference_model: str | None = option(None, "Where the model that preference tuning began with is, if it has moved.")
     json: bool = option(False, "Print a JSON line per set.")
 
 

@@ -5,9 +5,11 @@ import re
 import socket
 import sys
 import traceback
+from pathlib import Path
 from typing import NoReturn
 
 from zerotune import ranks
+from zerotune.errors import EXHAUSTED, cause_and_remedy
 
 OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|Cannot allocate memory|bad_alloc", re.IGNORECASE)
 PEER_LOST = re.compile(r"Connection (closed|reset) by peer|Broken pipe|remote process exited")
@@ -31,13 +33,16 @@ def describe(error: BaseException) -> str:
         return f"{who} {ranks.LOST_PEER}"
     if _is_out_of_memory(error):
         return f"{who} ran out of memory. {MEMORY_REMEDIES}"
+    if isinstance(error, OSError) and error.errno in EXHAUSTED:
+        place = f" at {error.filename}" if error.filename else ""
+        return f"{who} failed{place}: {cause_and_remedy(error, Path(str(error.filename or '')))}, and start again."
     return f"{who} failed: {type(error).__name__}: {error}"
 
 
 def crash(error: BaseException) -> NoReturn:
     """Exits at once, which closes this rank's sockets and so ends the others."""
     try:
-        if not (has_lost_peer(error) or _is_out_of_memory(error)):
+        if not (has_lost_peer(error) or _is_out_of_memory(error) or getattr(error, "errno", None) in EXHAUSTED):
             traceback.print_exception(error)
         print(f"zerotune: {'' if has_lost_peer(error) else 'error: '}{describe(error)}", file=sys.stderr, flush=True)
         sys.stdout.flush()

@@ -17,7 +17,7 @@ from zerotune.data.steps import Step, permutation, seed_from
 from zerotune.data.templates import Template
 from zerotune.engine.feed import Feed, Totals
 from zerotune.engine.scores import text_scores
-from zerotune.models.generation import Generator, batches_by_length
+from zerotune.models.generation import Generator
 
 # Rows are packed this many batches at a time, which lets more of them share. Between those, a run can stop.
 BATCHES_AT_ONCE = 4
@@ -121,9 +121,9 @@ class Evaluator:
         generate = Generator(objective.model, self.template.stop_ids, limit, in_lockstep=in_lockstep)
         room = self.feed.packer.pack_tokens * (CPU_CACHED_PACKS if objective.device.type == "cpu" else GPU_CACHED_PACKS)
         prompts = [question.prompt for question in questions]
-        batches = batches_by_length(prompts, lambda longest: min(GENERATED_AT_ONCE, room // (longest + limit)))
         answers: dict[int, list[int]] = {}
         with objective.own_attention_for_a_while():
+            batches = generate.batches(prompts, lambda longest: min(GENERATED_AT_ONCE, room // (longest + limit)))
             for start in range(0, len(batches), ranks.count()):
                 self.between()
                 if start + ranks.rank() < len(batches):

@@ -11,14 +11,14 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from zerotune.data.examples import Ids
 from zerotune.data.packs import Pack
+from zerotune.engine.selfcheck import sample_loss
 from zerotune.models.fused.dropout import seeded_apart
-from zerotune.objectives.base import PROBE_TOKENS, Objective
+from zerotune.objectives.base import Objective
 
 Result = TypeVar("Result")
 
@@ -75,8 +75,8 @@ class Lanes:
 def draws_on_shared_chance(objective: Objective, sample: Ids) -> bool:
     """Whether training takes numbers from torch's one stream, which lanes would get in an order of chance."""
     before = torch.get_rng_state()
-    with torch.no_grad(), seeded_apart(0):
-        objective(objective.collate(objective.probe(np.resize(sample, PROBE_TOKENS))[:1]))
+    with seeded_apart(0):
+        sample_loss(objective, sample)
     return not torch.get_rng_state().equal(before)
 
 

@@ -18,6 +18,7 @@ from torch.utils.tensorboard import summary
 from zerotune import ranks
 from zerotune.engine.loop import StepReport
 from zerotune.engine.output_dir import write_failure, write_text
+from zerotune.run_folder import PREDICTIONS
 
 METRICS_FILE, EVAL_FILE = "metrics.jsonl", "eval.jsonl"
 BOARD = "tensorboard"
@@ -34,7 +35,7 @@ class Logs:
         self.events.parent.mkdir(exist_ok=True)
         for path in self.paths():
             _cut_back(path, sizes.get(path.relative_to(folder).as_posix(), 0))
-        for path in folder.glob("predictions/*-step-*.jsonl"):
+        for path in folder.glob(f"{PREDICTIONS}/*-step-*.jsonl"):
             if (number := path.stem.rpartition("-")[2]).isdecimal() and int(number) > step:
                 path.unlink()
         # A TensorBoard that is already open forgets, at this mark, the steps that will be taken again.
@@ -61,9 +62,7 @@ class Logs:
 
     def predictions(self, step: int, split: str, name: str, rows: list[dict[str, str]]) -> None:
         if ranks.rank() == 0:
-            (self.folder / "predictions").mkdir(exist_ok=True)
-            path = self.folder / "predictions" / re.sub(r"[^\w.-]", "_", f"{split}-{name}-step-{step}.jsonl")
-            write_text(path, "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows))
+            write_predictions(self.folder, f"{split}-{name}-step-{step}", rows)
 
     def scalars(self, step: int, scalars: dict[str, Any]) -> None:
         values = (summary.scalar(tag, value) for tag, value in scalars.items() if value is not None)
@@ -91,6 +90,13 @@ class Logs:
                     file.write(content)
             except OSError as error:
                 raise write_failure(path, error) from None
+
+
+def write_predictions(folder: Path, name: str, rows: list[dict[str, str]]) -> Path:
+    path = folder / PREDICTIONS / re.sub(r"[^\w.-]", "_", f"{name}.jsonl")
+    path.parent.mkdir(exist_ok=True)
+    write_text(path, "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows))
+    return path
 
 
 def _cut_back(path: Path, size: int) -> None:

@@ -11,6 +11,7 @@ import torch
 from zerotune import ranks
 from zerotune.data.steps import Steps, seed_from
 from zerotune.engine.feed import Batch, Feed, Totals
+from zerotune.engine.gradient_sums import GradientSums
 from zerotune.errors import ReportedError
 
 MOST_BAD_STEPS = 3  # in a row
@@ -73,7 +74,7 @@ def train(engine: Any, steps: Steps, feed: Feed, first: int, last: int) -> Itera
 
 
 def _take_step(engine: Any, batch: Batch, seed: int) -> tuple[Any, Any, int]:
-    totals = Totals(len(batch.weights), engine.device)
+    totals, sums = Totals(len(batch.weights), engine.device), GradientSums(engine)
     share = ranks.count() / float(batch.weights.sum())  # DeepSpeed averages over ranks.
     seeds = [seed_from(seed, index) for index in range(len(batch.packs))]
     known = batch.lanes.differentiate(batch.packs, seeds) if batch.lanes else [None] * len(seeds)
@@ -81,8 +82,10 @@ def _take_step(engine: Any, batch: Batch, seed: int) -> tuple[Any, Any, int]:
         torch.manual_seed(pack_seed)
         loss, scores = engine(pack, result)
         totals.add(pack, scores)
+        sums.before_backward()
         # The zero term spoils the gradient of a loss that is not finite.
         engine.backward(loss * (share * pack.weight + 0 * loss.detach()), scale_wrt_gas=False)
+    sums.before_step()
     engine.step()
     return totals.over_ranks()
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from zerotune.config.ds_config import BUCKET_ELEMENTS, LIVE_ELEMENTS
+from zerotune.config.ds_config import BUCKET_ELEMENTS, LIVE_ELEMENTS, MOST_16_BIT_TERMS
 from zerotune.config.options import RunOptions
 from zerotune.data.balance import Packer
 from zerotune.engine.hardware import Hardware
@@ -40,10 +40,12 @@ class MemoryModel:
     options: RunOptions  # with its precision chosen
     longest_unit: int
     step_tokens: int  # about the most that one rank computes in a step
+    step_rows: int  # likewise
     shares_much: bool
     # What a model that is off the fast path keeps besides.
     keeps_logits: bool = False
     keeps_all_scores: bool = False
+    packs_single_rows: bool = False
 
     @property
     def _value(self) -> int:
@@ -64,7 +66,6 @@ class MemoryModel:
             gathered = min(shape.parameters, LIVE_ELEMENTS + BUCKET_ELEMENTS + shape.hidden * shape.vocabulary)
             weights = (0 if self._offloads else weights / ranks) + value * gathered
         masters = 0 if self._offloads else (MASTER_BYTES - 4 * (stage == 0 and value == 4)) * own
-        gradients = value * (shape.trainable if stage < 2 else 0 if self._offloads else own)
         bucket = value * min(shape.trainable, BUCKET_ELEMENTS) * (stage > 0)
         # ZeRO flattens one group's gradient at a time and widens it to fp32. Stage 0 widens all at once.
         stepping = (
@@ -72,11 +73,28 @@ class MemoryModel:
             if stage
             else 4 * own * (value == 2)
         )
-        held = (CUDA_BYTES if self.hardware.is_gpu else PROCESS_BYTES) + weights + masters + gradients + bucket
+        held = (CUDA_BYTES if self.hardware.is_gpu else PROCESS_BYTES) + weights + masters + bucket
+        held += self._gradient_bytes(setting)
         computing = setting.lanes * WITH_HOLES * self._activation_bytes(setting)
         if setting.lanes > 1:  # Each makes a gradient of its own, and one more may be waiting.
             computing += (setting.lanes + 1) * value * shape.trainable
         return held + max(stepping * (not self._offloads), computing)
+
+    def sums_in_fp32(self, setting: Setting) -> bool:
+        """Whether a step may have so many packs that their gradients would drift in a 16-bit sum."""
+        packs = self.step_rows
+        # From stage 2 on, DeepSpeed must be told before the self-check has found whether rows can share a pack.
+        if setting.stage < 2 and not self.packs_single_rows:
+            packs = min(packs, 2 * self.step_tokens // setting.pack_tokens)  # Packs are at least half full.
+        return self._value == 2 and packs > MOST_16_BIT_TERMS
+
+    def _gradient_bytes(self, setting: Setting) -> float:
+        trainable, in_fp32 = self.shape.trainable, self.sums_in_fp32(setting)
+        if setting.stage < 2:  # The sum stands beside the latest packs' gradient.
+            return (self._value + 4 if in_fp32 else self._value) * trainable
+        if self._offloads and not (in_fp32 and setting.stage == 2):  # Stage 2 keeps an fp32 sum on the device.
+            return 0
+        return (4 if in_fp32 else self._value) * trainable / self.hardware.ranks
 
     def _activation_bytes(self, setting: Setting) -> float:
         shape, value, on_gpu = self.shape, self._value, self.hardware.is_gpu

@@ -10,11 +10,12 @@ from typing import Any
 
 import torch
 import torch.distributed.checkpoint as dcp
+from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
-from zerotune import durable, ranks
+from zerotune import checksums, durable, ranks
 from zerotune.engine.fragments import fragments, inner_optimizer, spread_masters
 from zerotune.errors import ReportedError
 
@@ -47,8 +48,9 @@ def counters(engine: Any) -> dict[str, Any]:
     }
 
 
-def write_pieces(pieces: Pieces, folder: Path) -> None:
-    """torch's own writer would hold a rank's whole state in memory twice more."""
+def write_pieces(pieces: Pieces, folder: Path) -> dict[str, str]:
+    """Returns each file's checksum. torch's own writer would hold a rank's whole state in memory twice more."""
+    written = {}
     sizes = itertools.accumulate(tensor.nbytes for _, tensor in pieces.values())
     for number, part in itertools.groupby(zip(sizes, pieces, strict=True), lambda pair: pair[0] // FILE_BYTES):
         names = [name for _, name in part]
@@ -57,15 +59,20 @@ def write_pieces(pieces: Pieces, folder: Path) -> None:
         save_file(
             {name: pieces[name][1] for name in names}, path, {"DCP_SHARDING_INFO": json.dumps(offsets), "format": "pt"}
         )
+        written[path.name] = checksums.of_file(path)  # It is still in memory.
         durable.flush(path)
+    return written
 
 
 def restore(engine: Any, folder: Path, step: int, saved_counters: dict[str, Any]) -> None:
     """Each rank reads only its own share."""
     planner, reader = _PiecePlanner(own_pieces(engine, distinct=False)), dcp.HuggingFaceStorageReader(str(folder))
-    planner.metadata = reader.read_metadata()
-    reader.set_up_storage_reader(planner.metadata, is_coordinator=False)
-    reader.read_data(planner.create_local_plan(), planner).wait()
+    try:
+        planner.metadata = reader.read_metadata()
+        reader.set_up_storage_reader(planner.metadata, is_coordinator=False)
+        reader.read_data(planner.create_local_plan(), planner).wait()
+    except (SafetensorError, ValueError) as error:  # Only in format 1, which has no checksums.
+        raise ReportedError(f"{folder} is damaged ({error}). Remove it, to go on from the save before.") from None
     optimizer = inner_optimizer(engine)
     for state in filter(None, optimizer.state.values()):
         state["step"].fill_(saved_counters["adam_steps"])

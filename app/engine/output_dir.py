@@ -13,14 +13,12 @@ import yaml
 from zerotune import durable, ranks
 from zerotune.config.parsing import DERIVED_KEY
 from zerotune.config.values import Values
-from zerotune.errors import ReportedError, UserError
+from zerotune.errors import ReportedError, UserError, cause_and_remedy
+from zerotune.run_folder import PREDICTIONS, RUN_FILE, STATUS_FILE, save_folders
 
 CONFIG_FILE = "config.yaml"
 CONFIG_HEADER = "# Written by zerotune. `zerotune train --config` on this file repeats the run.\n"
-RUN_FILE = "run.json"
-STATUS_FILE = "status.json"
 LOCK_FILE = ".zerotune.lock"
-FINAL = "final"
 # A batch job's log may be there before the job starts.
 LOG_SUFFIXES = {".log", ".out", ".err"}
 LOCK_PATIENCE = 3  # seconds, for a job that is just dying
@@ -38,7 +36,9 @@ def claim(folder: Path) -> None:
             proof = durable.aside_of(folder / "proof")
             proof.touch()
         except OSError as error:
-            raise UserError(f"Cannot use --output_dir {folder}: {error.strerror}. Choose another.") from None
+            raise UserError(
+                f"Cannot use --output_dir {folder}: {cause_and_remedy(error, folder)}, or choose another."
+            ) from None
     proof = ranks.first(proof)
     assert proof
     is_shared = all(ranks.gather(proof.exists()))
@@ -50,8 +50,8 @@ def claim(folder: Path) -> None:
 
 def _refuse_other_work(folder: Path) -> None:
     entries = {entry.name for entry in folder.iterdir() if entry.suffix not in LOG_SUFFIXES}
-    others = {name for name in entries - {LOCK_FILE, STATUS_FILE} if not name.startswith(durable.ASIDE)}
-    if RUN_FILE in entries and (LOCK_FILE in entries or STATUS_FILE in entries):
+    others = {name for name in entries - {LOCK_FILE, STATUS_FILE, PREDICTIONS} if not name.startswith(durable.ASIDE)}
+    if (RUN_FILE in entries or save_folders(folder)) and (LOCK_FILE in entries or STATUS_FILE in entries):
         return
     if others or entries == {STATUS_FILE}:
         raise UserError(
@@ -69,7 +69,9 @@ def _lock(folder: Path) -> None:
             return fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except OSError as error:
             if error.errno not in (errno.EACCES, errno.EAGAIN):
-                raise OSError(error.errno, "its filesystem has no locks, which keep two jobs apart") from None
+                raise UserError(
+                    f"The filesystem of --output_dir {folder} has no locks, which keep two jobs apart. Choose another."
+                ) from None
             if time.monotonic() > deadline:
                 raise UserError(
                     f"Another job is writing to --output_dir {folder}. Wait for it, or choose another."
@@ -85,14 +87,6 @@ def is_held(folder: Path) -> bool:
     except OSError as error:
         return error.errno in (errno.EACCES, errno.EAGAIN)
     return False
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    """Nothing if the file is missing or cut short."""
-    try:
-        return json.loads(path.read_bytes())
-    except (OSError, ValueError):
-        return {}
 
 
 def write_json(path: Path, content: dict[str, Any]) -> None:
@@ -111,9 +105,9 @@ def write_bytes(path: Path, content: bytes) -> None:
 
 
 def write_failure(path: Path, error: Exception) -> ReportedError:
-    cause = getattr(error, "strerror", None) or error
     return ReportedError(
-        f"Cannot write {path}: {cause}. Make room, then run the same command: it resumes from the last save."
+        f"Cannot write {path}: {cause_and_remedy(error, path)}, then run the same command: "
+        "it resumes from the last save."
     )
 
 

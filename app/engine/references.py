@@ -3,10 +3,13 @@
 import time
 from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 from safetensors import SafetensorError
 from safetensors.numpy import load_file, save
+from xxhash import xxh3_128
 
 from zerotune import ranks
 from zerotune.data.packs import Unit
@@ -50,15 +53,21 @@ class MarginFile:
     def _read(self) -> dict[int, float]:
         try:
             stored = load_file(self.path)
-            return dict(
-                zip(stored[f"{self.stamp}/keys"].tolist(), stored[f"{self.stamp}/margins"].tolist(), strict=True)
-            )
-        except (OSError, SafetensorError, KeyError):  # absent, damaged, or of another model
+            keys, margins = stored[f"{self.stamp}/keys"], stored[f"{self.stamp}/margins"]
+            is_whole = np.array_equal(stored[f"{self.stamp}/checksum"], _checksum(keys, margins))
+        except (OSError, SafetensorError, KeyError, TypeError):  # absent, damaged, or of another model
             return {}
+        return dict(zip(keys.tolist(), margins.tolist(), strict=True)) if is_whole else {}
 
     def write(self, at_once: bool) -> None:
         is_due = at_once or time.monotonic() - self.written_at > WRITE_EVERY
         if ranks.rank() == 0 and is_due and len(self.margins) > self.written:
             arrays = {"keys": np.array(list(self.margins), np.int64), "margins": np.array(list(self.margins.values()))}
+            arrays["checksum"] = _checksum(arrays["keys"], arrays["margins"])
             write_bytes(self.path, save({f"{self.stamp}/{name}": array for name, array in arrays.items()}))
             self.written, self.written_at = len(self.margins), time.monotonic()
+
+
+def _checksum(*arrays: NDArray[Any]) -> NDArray[np.uint8]:
+    content = b"".join(array.dtype.str.encode() + array.tobytes() for array in arrays)
+    return np.frombuffer(xxh3_128(content).digest(), np.uint8)

@@ -62,6 +62,12 @@ def choose_route(objective: Objective, sample: Ids, longest_row: int, release_sh
     return refusals
 
 
+@torch.no_grad()
+def sample_loss(objective: Objective, sample: Ids) -> float:
+    """Of one short row, on the route that the objective is on."""
+    return objective(objective.collate(objective.probe(np.resize(sample, PROBE_TOKENS))[:1]))[0].item()
+
+
 @contextmanager
 def _perturbed(objective: Objective) -> Iterator[None]:
     """Dropout off, and adapters moved: a fresh adapter is zero, and would hide a route that bypasses it."""

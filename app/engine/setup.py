@@ -28,10 +28,12 @@ def connect() -> None:
 
 def check_config(config: dict[str, Any], file: str | None) -> None:
     try:
-        DeepSpeedConfig(copy.deepcopy(config))
+        zero = DeepSpeedConfig(copy.deepcopy(config)).zero_config
     except Exception as error:  # DeepSpeed raises assertions and pydantic errors, among others.
         cause = " ".join(str(error).partition("[type=")[0].split())
         raise UserError(f"DeepSpeed refuses the settings of --ds_file {file}: {cause}") from None
+    if zero.allgather_bucket_size < 2 or zero.allgather_bucket_size % 2:  # DeepSpeed finds out only later.
+        raise UserError(f"--ds_file {file}: zero_optimization.allgather_bucket_size must be even, and above 0.")
 
 
 def start_engine(objective: Objective, config: dict[str, Any], options: OptimizerOptions, schedule: Schedule) -> Any:

@@ -1,6 +1,5 @@
 """A model's files, in a folder or on the hub."""
 
-import hashlib
 import json
 import pickle
 import zipfile
@@ -13,7 +12,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from transformers.utils import cached_file
 
-from zerotune.errors import UserError
+from zerotune.errors import ReportedError, UserError
 
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin", "adapter_model.safetensors", "adapter_model.bin")
 
@@ -34,6 +33,21 @@ def reading(name: str) -> Iterator[None]:
         elif isinstance(error, OSError) and not Path(name).exists():
             cause = f"there is no such folder, and it did not come from the hub. {cause}"
         raise UserError(f"Cannot load --model_name_or_path {name}: {cause}") from None
+
+
+@contextmanager
+def interpreting(name: str) -> Iterator[None]:
+    """As `reading`, around code that takes a config or a tokenizer at its word, and may fail on it in any way."""
+    try:
+        with reading(name):
+            yield
+    except ReportedError:
+        raise
+    except Exception as error:
+        raise UserError(
+            f"Cannot load --model_name_or_path {name}: its config or tokenizer is not valid "
+            f"({type(error).__name__}: {' '.join(str(error).split())[:300]}). Mend it, or download it again."
+        ) from None
 
 
 def find_file(source: str | Path, name: str) -> Path | None:
@@ -74,19 +88,12 @@ def stored_weights(source: str) -> Iterator[tuple[str, torch.Tensor]]:
         for path in _weight_files(source):
             if path.suffix == ".safetensors":
                 with safe_open(path, "pt") as file:
-                    yield from ((name, file.get_tensor(name)) for name in file.keys())  # noqa: SIM118
+                    names = file.keys()
+                for name in names:
+                    with safe_open(path, "pt") as file:  # Closing it after each tensor gives its pages back.
+                        yield name, file.get_tensor(name)
                 continue
             try:
                 yield from torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path)).items()
             except (RuntimeError, EOFError):
                 raise UserError(f"{path} is cut short or damaged. Download it again.") from None
-
-
-def fingerprint(source: str) -> str:
-    """Of each matrix's first and last row. Renaming, resharding or widening the weights does not change it."""
-    rows = {
-        weight.flatten(0, -2)[[0, -1]].float().numpy().tobytes()
-        for _, weight in stored_weights(source)
-        if weight.ndim > 1 and weight.is_floating_point()
-    }
-    return hashlib.sha256(b"".join(sorted(rows))).hexdigest()[:32]

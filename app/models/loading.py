@@ -2,6 +2,7 @@
 
 import copy
 import importlib.util
+import re
 from collections.abc import Iterable
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any
@@ -15,6 +16,7 @@ from zerotune.errors import UserError
 from zerotune.models import chatglm
 from zerotune.models.allocator import frugal_loading
 from zerotune.models.files import reading, stored_weights
+from zerotune.models.integrity import DERIVED_BUFFERS
 from zerotune.models.source import ModelSource
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -28,9 +30,10 @@ def load_base(
     zero3_config: dict[str, Any] | None = None,
 ) -> Any:
     """A new model draws on torch's seed."""
-    source.refuse_wrong_base()
-    if isinstance(source.config, chatglm.ChatGLMConfig) and not source.is_new:
-        _refuse_unknown_weights(source)
+    skeleton = source.skeleton()  # A config that cannot be built is reported as such.
+    if not source.is_new:
+        source.refuse_wrong_weights()
+        _refuse_surplus_weights(source, skeleton)
     settings = {
         "config": copy.deepcopy(source.config),
         "dtype": DTYPES[precision],
@@ -76,14 +79,31 @@ def load_base(
     return model
 
 
-def _refuse_unknown_weights(source: ModelSource) -> None:
-    """Other models' checkpoints often hold parts that a task leaves out. In ChatGLM's, all take part."""
-    expected = source.skeleton().state_dict()
-    for name, _ in stored_weights(source.base):
-        if name not in expected and not name.endswith("inv_freq"):
+def _refuse_surplus_weights(source: ModelSource, skeleton: Any) -> None:
+    """A checkpoint may hold parts that a task leaves out, but not layers or biases of the parts that it uses."""
+
+    def unprefixed(name: str) -> str:
+        return name.removeprefix(f"{skeleton.base_model_prefix}.")
+
+    def numberless(name: str) -> str:
+        return re.sub(r"\.\d+\.", ".N.", name)
+
+    config = source.config.get_text_config()
+    expected = set(map(unprefixed, skeleton.state_dict()))
+    layer_kinds = set(map(numberless, expected))
+    # What transformers knows a class to leave out, and the layers that only draft further tokens.
+    ignored = list(skeleton._keys_to_ignore_on_load_unexpected or ())
+    drafting = range(getattr(config, "num_nextn_predict_layers", None) or 0)
+    ignored += [rf"layers\.{config.num_hidden_layers + index}\." for index in drafting]
+    for stored, _ in stored_weights(source.base):
+        name = unprefixed(stored)
+        if name in expected or name.endswith(DERIVED_BUFFERS) or any(re.search(part, stored) for part in ignored):
+            continue
+        is_lost = numberless(name) in layer_kinds or re.sub(r"\.bias$", ".weight", name) in expected
+        if is_lost or isinstance(source.config, chatglm.ChatGLMConfig):  # All of ChatGLM's weights take part.
             raise UserError(
-                f"The checkpoint {source.base} holds the weight {name}, which its config does not describe. "
-                "Check that its files belong together."
+                f"The checkpoint {source.base} holds the weight {stored}, which its config does not describe. "
+                "The model would run without it. Check that its files belong together."
             )
 
 

@@ -11,15 +11,17 @@ import torch
 import transformers
 from transformers import AutoConfig, AutoTokenizer
 
+from zerotune import run_folder
 from zerotune.config.options import ModelOptions, RunOptions
 from zerotune.errors import UserError
 from zerotune.models import chatglm
-from zerotune.models.files import find_file, fingerprint, read_json, reading
+from zerotune.models.files import find_file, interpreting, read_json
+from zerotune.models.integrity import refuse_changed_files, weights_checksum, weights_fingerprint
 from zerotune.models.scratch import new_config, wordpiece_tokenizer
 
 # Beside saved weights: how they were trained, as far as using them needs to know.
 NOTES_FILE = "zerotune.json"
-NOTES_FORMAT = 1
+NOTES_FORMAT = 2
 TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")
 ADAPTER_METHODS = {"LORA": "lora", "PREFIX_TUNING": "ptuning"}
 
@@ -39,9 +41,10 @@ class ModelSource:
     @classmethod
     def find(cls, options: ModelOptions) -> "ModelSource":
         name, trust = _locate(options.model_name_or_path), options.trust_remote_code
-        with reading(name):
+        refuse_changed_files(name, weights=False)
+        with interpreting(name):
             adapter = read_json(name, "adapter_config.json")
-            notes = read_json(name, NOTES_FILE) if Path(name).is_dir() else {}
+            notes = read_json(name, NOTES_FILE)
             if notes.get("format", NOTES_FORMAT) > NOTES_FORMAT:
                 raise UserError(f"{name} was written by a newer zerotune. Upgrade to read it.")
             if adapter and adapter["peft_type"] not in ADAPTER_METHODS:
@@ -49,6 +52,8 @@ class ModelSource:
             if options.base_model and not adapter:
                 raise UserError(f"--base_model is for an adapter, and {name} is a whole model. Leave it out.")
             base = _locate_base(name, options.base_model or adapter["base_model_name_or_path"]) if adapter else name
+            if adapter:
+                refuse_changed_files(base, weights=False)
             config = AutoConfig.from_pretrained(base, trust_remote_code=trust)
             tokenizer = _tokenizer(name, config, trust) or _tokenizer(base, config, trust)
         if getattr(config, "quantization_config", None):
@@ -66,7 +71,7 @@ class ModelSource:
         name, trust, scratch = options.model.model_name_or_path, options.model.trust_remote_code, options.scratch
         path = Path(name).expanduser().resolve()
         name = str(path) if path.is_file() else _locate(name)
-        with reading(name):
+        with interpreting(name):
             stated = json.loads(path.read_bytes()) if path.is_file() else read_json(name, "config.json")
             if scratch.vocab_file:
                 tokenizer = wordpiece_tokenizer(scratch.vocab_file)
@@ -80,6 +85,19 @@ class ModelSource:
     @property
     def name(self) -> str:
         return self.adapter or self.base
+
+    @property
+    def recorded_base(self) -> str | None:
+        """Where the adapter's base was when it was trained."""
+        return read_json(self.name, "adapter_config.json").get("base_model_name_or_path")
+
+    def __str__(self) -> str:
+        """Which weights these are."""
+        if self.is_new:
+            return f"{self.base}, from scratch"
+        is_best = (Path(self.name).parent / run_folder.BEST).resolve() == Path(self.name)
+        named = f"{self.name} (its run's best save)" if is_best else self.name
+        return f"{named}, an adapter on {self.base}" if self.adapter else named
 
     @property
     def kind(self) -> Literal["causal", "seq2seq", "masked"]:
@@ -106,10 +124,24 @@ class ModelSource:
     def base_fingerprint(self) -> str:
         if self.is_new:
             return json.dumps(self.config.to_diff_dict() | {"transformers_version": None}, sort_keys=True)
-        return fingerprint(self.base)
+        return weights_fingerprint(self.base)
 
-    def refuse_wrong_base(self) -> None:
-        if self.adapter and self.notes.get("base_fingerprint", self.base_fingerprint) != self.base_fingerprint:
+    @functools.cached_property
+    def checksums(self) -> list[str]:
+        """Of the base's weights, and of the adapter's if there is one. All ranks ask for this together."""
+        return [] if self.is_new else [weights_checksum(name) for name in (self.base, self.adapter) if name]
+
+    def refuse_wrong_weights(self) -> None:
+        """All ranks call this."""
+        for name in filter(None, (self.base, self.adapter)):
+            refuse_changed_files(name, weights=True)
+        if not self.adapter:
+            return
+        if "base_checksum" in self.notes:
+            is_right = self.notes["base_checksum"] == self.checksums[0]
+        else:
+            is_right = self.notes.get("base_fingerprint", self.base_fingerprint) == self.base_fingerprint
+        if not is_right:
             raise UserError(
                 f"{self.base} is not the base that the adapter {self.adapter} was trained on: its weights differ. "
                 "Name the right one with --base_model."
@@ -117,7 +149,7 @@ class ModelSource:
 
     def skeleton(self) -> Any:
         """The model with shapes but no weights."""
-        with reading(self.base), torch.device("meta"):
+        with interpreting(self.base), torch.device("meta"):
             return self.auto_class.from_config(copy.deepcopy(self.config), trust_remote_code=self.trust_remote_code)
 
 
@@ -134,8 +166,8 @@ def _locate(name: str) -> str:
     if path.is_dir():
         if any((path / file).exists() for file in ("config.json", "adapter_config.json")):
             return str(path.resolve())
-        if (path / "final").is_dir():  # A run's output_dir stands for its result.
-            return _locate(str(path / "final"))
+        if run_folder.is_run(path):
+            return _locate(str(run_folder.result_of(path.resolve())))
         raise UserError(f"The folder {name} holds no model: it has neither config.json nor adapter_config.json.")
     if name.startswith((".", "/", "~")) or name.count("/") > 1 or path.exists():
         raise UserError(f"The model {name} is not a folder. Give a model's folder, or its name on the hub.")
@@ -146,4 +178,6 @@ def _locate_base(adapter: str, name: str | None) -> str:
     try:
         return _locate(name or "/")
     except UserError:
+        if name and run_folder.is_run(Path(name)):
+            raise
         raise UserError(f"The base of the adapter {adapter} is not at {name}. Name it with --base_model.") from None

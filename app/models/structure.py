@@ -64,6 +64,14 @@ def balances_experts(config: Any) -> bool:
     return bool(getattr(config.get_text_config(), "output_router_logits", False))
 
 
+def has_expert_modules(model: nn.Module) -> bool:
+    """Whether experts are modules that a pass may leave out. Most models stack them in one tensor instead."""
+    return any(
+        name.endswith(".experts") and isinstance(module, nn.ModuleList | nn.ModuleDict)
+        for name, module in model.named_modules()
+    )
+
+
 def drops_attention(config: Any) -> bool:
     names = ("attention_dropout", "attn_pdrop", "attention_probs_dropout_prob")
     return any(getattr(config.get_text_config(), name, None) for name in names)

@@ -2,7 +2,11 @@
 
 import copy
 import json
+import os
+import re
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +16,7 @@ from safetensors import safe_open
 from torch import Tensor
 from transformers import AutoTokenizer
 
+from zerotune import durable
 from zerotune.errors import ReportedError
 from zerotune.models.generation import all_stop_ids
 from zerotune.models.prefix import prefix_of
@@ -28,9 +33,19 @@ def saved_tensors(model: Any) -> dict[str, Tensor]:
     return model.state_dict(keep_vars=True)
 
 
-def companion_files(model: Any, tokenizer: Any | None, stop_ids: list[int], notes: dict[str, Any]) -> dict[Path, bytes]:
-    """What lies beside the weights: tokenizer, template, generation config and our notes."""
-    with tempfile.TemporaryDirectory() as name:
+def is_finite(weight: Tensor) -> bool:
+    """Needs no memory, unlike `isfinite`."""
+    return weight.numel() == 0 or all(bound.isfinite() for bound in weight.aminmax())
+
+
+def companion_files(
+    model: Any, tokenizer: Any | None, stop_ids: list[int], notes: dict[str, Any], output_dir: Path
+) -> dict[Path, bytes]:
+    """What lies beside the weights: tokenizer, template, generation config and our notes.
+
+    They are made in `output_dir`, because a node's temporary folder is often small or full.
+    """
+    with tempfile.TemporaryDirectory(prefix=durable.ASIDE, dir=output_dir) as name:
         folder = Path(name)
         (folder / NOTES_FILE).write_text(json.dumps({"format": NOTES_FORMAT} | notes, indent=2) + "\n")
         if model.can_generate():
@@ -38,9 +53,21 @@ def companion_files(model: Any, tokenizer: Any | None, stop_ids: list[int], note
             generation.eos_token_id, generation._from_model_config = all_stop_ids(model, stop_ids) or None, False
             generation.to_json_file(folder / "generation_config.json")
         if tokenizer is not None:
-            tokenizer.save_pretrained(folder)
+            with _writing_errors():
+                tokenizer.save_pretrained(folder)
             _verify_tokenizer(tokenizer, folder)
         return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+@contextmanager
+def _writing_errors() -> Iterator[None]:
+    """tokenizers and safetensors report the system's errors only as text."""
+    try:
+        yield
+    except Exception as error:
+        if found := re.search(r"os error (\d+)", str(error)):
+            raise OSError(int(found[1]), os.strerror(int(found[1]))) from None
+        raise
 
 
 def _verify_tokenizer(tokenizer: Any, folder: Path) -> None:
@@ -54,6 +81,7 @@ def _verify_tokenizer(tokenizer: Any, folder: Path) -> None:
         raise ReportedError(f"The tokenizer of {tokenizer.name_or_path} comes back changed when it is saved and read.")
 
 
+@_writing_errors()
 def write_model(model: Any, weights: dict[str, Tensor], companions: dict[Path, bytes], folder: Path) -> None:
     """`weights` stand for `saved_tensors(model)`, on the host and in the type to save."""
     expected = list({(weight.data_ptr(), weight.shape): weight for weight in weights.values()}.values())

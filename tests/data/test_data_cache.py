@@ -4,6 +4,7 @@ import contextlib
 import fcntl
 import multiprocessing
 import os
+import random
 import shutil
 import subprocess
 import sys
@@ -13,8 +14,9 @@ import psutil
 import pytest
 from data_helpers import PAIRS, describe_model, examples, examples_of, prepare, refused
 from support import tiny
+from support.launch import Job, zerotune
 
-from zerotune.data.storage import blocks, cache
+from zerotune.data.storage import blocks, cache, store
 
 MANY = [{"prompt": f"Row {number}", "completion": "x" * (number % 7)} for number in range(300)]
 FORK = multiprocessing.get_context("fork")
@@ -80,9 +82,48 @@ def test_workers_change_nothing(model, tmp_path, file_of, monkeypatch):
 def test_a_damaged_store_is_made_again(model, file_of, folder, size):
     path = file_of(*PAIRS)
     expected = examples(model, train_path=path, cache_dir=folder)
-    [store] = folder.glob("*.tokens")
-    store.write_bytes(store.read_bytes()[:size])
+    [file] = folder.glob("*.tokens")
+    file.write_bytes(file.read_bytes()[:size])
     assert examples(model, train_path=path, cache_dir=folder) == expected
+
+
+@pytest.mark.parametrize("least_mapped", [0, 1 << 20])
+def test_a_flipped_bit_anywhere_in_the_cache_is_found(model, file_of, folder, monkeypatch, least_mapped):
+    monkeypatch.setattr(cache, "ALWAYS_HASHED_BYTES", 0)
+    monkeypatch.setattr(store, "LEAST_MAPPED_BYTES", least_mapped)
+    path, chance = file_of(*PAIRS), random.Random(0)
+    [source] = prepare(model, train_path=path, cache_dir=folder).steps.sources
+    expected = examples_of(source), source.facts.tobytes(), source.tally, source.fingerprint
+    files = [*folder.glob("*.tokens")] * 40 + [*folder.glob("*.digest")]
+    for file in files:
+        content = bytearray(file.read_bytes())
+        content[chance.randrange(len(content))] ^= 1 << (7 if file.suffix == ".digest" else chance.randrange(8))
+        file.write_bytes(content)
+        [source] = prepare(model, train_path=path, cache_dir=folder).steps.sources
+        assert (examples_of(source), source.facts.tobytes(), source.tally, source.fingerprint) == expected
+
+
+def test_the_cache_is_bounded_and_keeps_what_a_run_uses(job, file_of, folder):
+    def store_of(*rows, **options):
+        before = stores(folder)
+        zerotune("plan", **job | {"train_path": file_of(*rows), "cache_dir": folder}, **options).succeeded()
+        return stores(folder).keys() - before.keys()
+
+    running = Job("train", **job, cache_dir=folder, max_steps=10**6).wait_for_step(job["output_dir"], 1)
+    try:
+        in_use, first, second = set(stores(folder)), store_of(*MANY[:50]), store_of(*MANY[50:100])
+        (folder / "notes.tokens").write_text("mine")
+        store_of(*MANY[:50])  # Now the second was used longest ago.
+        room = sum(path.stat().st_size for path in folder.iterdir()) / 2**30
+        third = store_of(*MANY[:9], cache_size=room)
+        assert second and stores(folder).keys() == {"notes.tokens"} | in_use | first | third
+        fourth = store_of(*MANY[:8], cache_size=0)
+        assert stores(folder).keys() == {"notes.tokens"} | in_use | fourth
+    finally:
+        running.processes[0].kill()
+        running.wait()
+    store_of(*MANY[:8], cache_size=0)
+    assert stores(folder).keys() == {"notes.tokens"} | fourth
 
 
 def test_a_cache_that_cannot_be_written(model, file_of):

@@ -14,6 +14,8 @@ from pathlib import Path
 ROOT = Path(__file__).parents[2]
 COMMANDS = Path(sys.executable).parent
 TIMEOUT = 240
+# At its defaults, ZeRO-3 would keep every weight of a tiny model whole.
+RELEASING = ROOT / "tests/fixtures/ds_files/releasing.json"
 
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT / "tests"), os.environ.get("PYTHONPATH")]))
 FORK_SERVER = multiprocessing.get_context("forkserver")
@@ -71,6 +73,8 @@ class Job:
 
     def __init__(self, command, ranks=1, prepare=None, environment=None, **options):
         self.logs = tempfile.TemporaryDirectory()
+        if options.get("zero_stage") == 3 and not options.get("ds_file"):
+            options["ds_file"] = RELEASING
         for name in ("out", "err"):
             Path(self.logs.name, name).touch()
         shared = {"WORLD_SIZE": str(ranks), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}

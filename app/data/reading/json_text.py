@@ -80,6 +80,15 @@ def with_numbers(value: Any) -> Any:
     return value if value is None or isinstance(value, int | float) else str(value)
 
 
+def as_typed(value: Any) -> str:
+    """`value` as JSON again, with its numbers as they were typed."""
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{as_typed(str(key))}: {as_typed(member)}" for key, member in value.items()) + "}"
+    if isinstance(value, list):
+        return "[" + ", ".join(map(as_typed, value)) + "]"
+    return str(value) if isinstance(value, TypedNumber) else json.dumps(value, ensure_ascii=False, default=str)
+
+
 def json_records(file: TextIO, path: Path) -> Iterator[Record]:
     """The rows follow each other, or stand in arrays."""
     text, at, line, in_array, has_more = "", 0, 1, False, True

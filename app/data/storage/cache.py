@@ -19,9 +19,10 @@ from zerotune.data.pipeline import Pipeline
 from zerotune.data.reading.corpora import Corpus
 from zerotune.data.reading.records import reading
 from zerotune.data.storage.blocks import Block, encode_blocks
+from zerotune.data.storage.eviction import evict, mark_in_use
 from zerotune.data.storage.fingerprints import digest_of, file_digest, tokenizer_signature
 from zerotune.data.storage.store import STORE_FORMAT, StoredDataset, write_store
-from zerotune.errors import UserError
+from zerotune.errors import UserError, cause_and_remedy
 
 KEYED_OPTIONS = (
     *("objective", "mode", "system_prompt", "encoding", "prompt_key", "answer_key", "text_key"),
@@ -38,20 +39,28 @@ class TokenCache:
 
     def dataset(self, corpus: Corpus) -> PromptDataset:
         path = self._path(corpus)
+        mark_in_use(path)
         if found := _open(path, corpus):
             return found
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
             with _turn_to_write(path.with_suffix(".lock")):
-                if not _open(path, corpus):
-                    self._write(path, corpus)
+                if found := _open(path, corpus):
+                    return found
+                self._write(path, corpus)
             return StoredDataset(path, corpus.name, corpus.title)
         except OSError as error:
             if found := _open(path, corpus):  # Where locks do not reach, another writer may have won.
                 return found
             raise UserError(
-                f"Cannot write the token cache in {self.folder}: {error.strerror}. Name another --cache_dir."
+                f"Cannot write the token cache in {self.folder}: {cause_and_remedy(error, self.folder)}, "
+                "or name another --cache_dir."
             ) from None
+
+    def trim(self) -> None:
+        """After a command has opened all its sources, so that none goes to make room for another."""
+        with suppress(OSError):
+            evict(self.folder, self.encoder.options.cache_size * 2**30)
 
     def _path(self, corpus: Corpus) -> Path:
         contents = [self._content_digest(path) for path in corpus.paths]
@@ -72,8 +81,8 @@ class TokenCache:
                 return file_digest(path)
             state = [path, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns]
             note = self.folder / f"{digest_of(state)[:40]}.digest"
-            with suppress(OSError):
-                return note.read_text()
+            with suppress(OSError):  # A damaged note only leads to another key, and so to a new store.
+                return note.read_text(errors="replace")
             digest = file_digest(path)
         with suppress(OSError):
             self.folder.mkdir(parents=True, exist_ok=True)

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from zerotune import checksums
 from zerotune.data.dataset import PromptDataset, Tally
 from zerotune.data.encoders import MASKED_SPECIAL_TOKENS, Encoder
 from zerotune.data.examples import Example
@@ -50,18 +51,26 @@ class Metadata:
                 values = json.load(file)
             if values["format"] > SHARD_FORMAT:
                 raise UserError(f"{path} was written by a newer zerotune. Upgrade to read it.")
+            has_seal = values["format"] != 1 or checksums.SEAL in values
+            if has_seal and not checksums.unsealed(_without_file_list(values)):
+                raise UserError(f"{path} has changed since zerotune shard wrote it. Copy or write the shards again.")
             if all(isinstance(values[member.name], member.type) for member in fields(cls)):  # type: ignore[arg-type]
                 Tally(**values["rows"])
                 return cls(**{member.name: values[member.name] for member in fields(cls)})
         except (ValueError, KeyError, TypeError, RecursionError):
             pass
         raise UserError(
-            f"--metadata_file {path} is not the {METADATA_FILE} that zerotune shard writes. Name that file."
+            f"--metadata_file {path} is not the {METADATA_FILE} that zerotune shard writes, or is damaged. "
+            "Name that file, or copy it again."
         )
 
 
+def _without_file_list(values: dict[str, Any]) -> dict[str, Any]:
+    """What the checksum covers. People may edit the list; each shard is known by its digest."""
+    return {name: value for name, value in values.items() if name != "tar_files"}
+
+
 def write_corpus(folder: Path, dataset: PromptDataset, encoder: Encoder, shard_size: int) -> Metadata:
-    """The metadata comes last, so a corpus that has it is whole."""
     folder.mkdir(parents=True, exist_ok=True)
     starts = range(0, len(dataset), shard_size)
     names = [f"shard-{number}.tar" for number in range(len(starts))]
@@ -78,7 +87,8 @@ def write_corpus(folder: Path, dataset: PromptDataset, encoder: Encoder, shard_s
         *_fingerprints(encoder),
         **{name: getattr(encoder.options, name) for name in RECORDED_OPTIONS},
     )
-    (folder / METADATA_FILE).write_text(json.dumps(asdict(metadata), indent=2) + "\n")
+    stored = asdict(metadata) | checksums.sealed(_without_file_list(asdict(metadata)))
+    (folder / METADATA_FILE).write_text(json.dumps(stored, indent=2) + "\n")
     return metadata
 
 
@@ -148,7 +158,10 @@ def _open_shards(files: Iterator[Path], metadata: Metadata, path: Path) -> list[
     shards, unread = [], collections.Counter(map(str, metadata.index_digests))
     for shard in map(Shard.open, files):
         if not unread[shard.digest]:
-            raise UserError(f"{shard.path} is named twice, or is not one of the shards of {path}. Check the list.")
+            raise UserError(
+                f"{shard.path} is damaged, is named twice, or is not one of the shards of {path}. "
+                "Check the list, or copy the shard again."
+            )
         unread[shard.digest] -= 1
         shards.append(shard)
     if not shards:

@@ -16,7 +16,7 @@ from zerotune.data.examples import Example, Sequence
 from zerotune.data.reading.records import reading
 from zerotune.errors import UserError
 
-SHARD_FORMAT = 1
+SHARD_FORMAT = 2
 INDEX_MEMBERS = ("__index__/facts.bin", "__index__/places.bin", "__index__/seen_ids.bin")
 # Where an example's JSON lies, counted from the end of the index.
 PLACES = np.dtype([("offset", "<i8"), ("size", "<u4"), ("crc32", "<u4")])
