@@ -121,3 +121,11 @@ def test_an_fp16_overflow_retries_the_same_rows(tmp_path, adapter, stage):
 def test_finer_recomputation_and_a_softmax_in_its_own_type(tmp_path, adapter, granularity):
     options = {"gradient_checkpointing": True, "recompute_granularity": granularity, "attention_softmax_fp32": False}
     assert_exact(tmp_path, adapter, ROWS, **options)
+
+
+@pytest.mark.parametrize("stage", [0, 1, 3])
+def test_a_step_that_raises_the_fp16_loss_scale_has_its_whole_gradient(tmp_path, adapter, stage):
+    (tmp_path / "ds.json").write_text('{"fp16": {"enabled": true, "initial_scale_power": 6, "loss_scale_window": 1}}')
+    options = {"precision": "fp16", "ds_file": tmp_path / "ds.json", "zero_stage": stage, "save_dtype": "fp32"}
+    assert_exact(tmp_path, adapter, ROWS, 0.03, plain={"clip": 0}, prepare=allow_fp16, max_grad_norm=0, **options)
+    assert metrics(tmp_path / "out")[-1]["loss_scale"] > 2**6

@@ -49,7 +49,25 @@ def start_engine(objective: Objective, config: dict[str, Any], options: Optimize
         master.data.copy_(parameter.data)
     if hasattr(engine.optimizer, "loss_scaler"):  # The loop stops a run that keeps overflowing, and says why.
         engine.optimizer.loss_scaler.raise_error_at_min_scale = False
+    if config["fp16"]["enabled"]:
+        _raise_loss_scale_after_the_update(engine.optimizer)
     return engine
+
+
+def _raise_loss_scale_after_the_update(optimizer: Any) -> None:
+    """DeepSpeed doubles the scale before it divides the gradient by it, which halves that step's gradient."""
+    update_scale, step = optimizer._update_scale, optimizer.step
+
+    def lower_scale(overflow: bool) -> None:
+        if overflow:
+            update_scale(True)
+
+    def step_and_raise_scale() -> None:
+        step()
+        if not optimizer.overflow:
+            update_scale(False)
+
+    optimizer._update_scale, optimizer.step = lower_scale, step_and_raise_scale
 
 
 def initialize(objective: Objective, config: dict[str, Any], **training: Any) -> Any:
