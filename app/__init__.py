@@ -1,3 +1,3 @@
 """Fast, exact fine-tuning of language models with DeepSpeed ZeRO."""
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"

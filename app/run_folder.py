@@ -9,6 +9,7 @@ from zerotune.errors import UserError
 
 RUN_FILE = "run.json"
 STATUS_FILE = "status.json"
+DS_CONFIG_FILE = "ds_config.json"
 FINAL = "final"
 BEST = "best"
 PREDICTIONS = "predictions"

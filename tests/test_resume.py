@@ -185,6 +185,19 @@ def test_a_save_in_format_1_still_resumes(tmp_path):
     assert update_error(*(weights_of(load(folder)) for folder in folders)) < 1e-3
 
 
+def test_a_round_robin_save_in_format_1_resumes_as_it_was_written(tmp_path):
+    """Its slices were named in the wrong order. It too is never to be made anew."""
+    fixture = shutil.copytree(ROOT / "tests/fixtures/resume-format-1", tmp_path / "copy")
+    options = json.loads((fixture / "options.json").read_text())
+    options |= {"model_name_or_path": fixture / "model", "train_path": fixture / "rows.jsonl"}
+    zerotune("train", **options, output_dir=tmp_path / "anew").succeeded()
+    options |= {"output_dir": fixture / "round-robin-run", "ds_file": ROOT / "tests/fixtures/ds_files/round-robin.json"}
+    zerotune("train", **options).refused("2 ranks with round_robin_gradients")
+    assert "epoch-1-step-2" in zerotune("train", **options, ranks=2).succeeded().err
+    folders = (fixture / "model", tmp_path / "anew/final", fixture / "round-robin-run/final")
+    assert update_error(*(weights_of(load(folder)) for folder in folders)) < 1e-3
+
+
 def always_overdue():
     from zerotune.engine.saver import Saver
 

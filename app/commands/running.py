@@ -18,6 +18,8 @@ from zerotune.engine.loop import train
 from zerotune.engine.progress import Progress
 from zerotune.engine.references import MarginFile, measure_margins
 from zerotune.engine.resuming import Past, RunRecord
+from zerotune.engine.fragments import fragments
+from zerotune.engine.round_robin_saves import is_misnamed, misnamed_fragments
 from zerotune.engine.saver import Saver
 from zerotune.engine.saves import Save
 from zerotune.engine.selfcheck import sample_loss
@@ -135,7 +137,11 @@ class Run:
 
     def _restore(self, save: Save) -> None:
         counters = ranks.from_first(save.state)["optimizer"]
-        optimizer_state.restore(self.engine, save.path / saves.RESUME, save.step, counters)
+        if ranks.from_first(lambda: is_misnamed(save, self.job.ds_config)):
+            own = misnamed_fragments(self.engine)
+        else:
+            own = fragments(self.engine, distinct=False)
+        optimizer_state.restore(self.engine, own, save.path / saves.RESUME, save.step, counters)
 
     def _refuse_diverged_model(self) -> None:
         """Weights can be finite, and yet so large that nothing computed from them is."""

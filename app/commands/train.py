@@ -12,7 +12,7 @@ from zerotune.commands.summary import derived_values, describe_run, describe_set
 from zerotune.config.ds_file import DsFile, run_options
 from zerotune.config.options import RunOptions
 from zerotune.config.values import Values, flatten
-from zerotune.engine import crashes, output_dir, setup
+from zerotune.engine import crashes, output_dir, round_robin_saves, setup
 from zerotune.engine.fragments import verify_fragments
 from zerotune.engine.hardware import Hardware, share_cores
 from zerotune.engine.resuming import Past, RunRecord
@@ -48,6 +48,9 @@ def _train(options: RunOptions, file: DsFile, given: Values, folder: Path, past:
     if past.is_all_of(record):
         _report_finished(folder)
         return
+    if past.save and ranks.rank() == 0:
+        round_robin_saves.is_misnamed(past.save, job.ds_config)  # It may refuse, before this job's config is written.
+    ranks.check_in()
 
     model, objective = assembly.load(job)
     engine = setup.start_engine(objective, job.ds_config, job.options.optimizer, course.schedule)

@@ -5,6 +5,7 @@ The files are a distributed checkpoint of torch's in its safetensors form, which
 
 import itertools
 import json
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,7 @@ from torch import Tensor
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
 from zerotune import checksums, durable, ranks
-from zerotune.engine.fragments import fragments, inner_optimizer, spread_masters
+from zerotune.engine.fragments import Fragment, inner_optimizer, spread_masters
 from zerotune.errors import ReportedError
 
 FILE_BYTES = 1 << 30  # From a GPU, one file's worth is in host memory at a time.
@@ -26,10 +27,10 @@ SCALER_FIELDS = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis"
 Pieces = dict[str, tuple[int, Tensor]]
 
 
-def own_pieces(engine: Any, distinct: bool = True) -> Pieces:
+def own_pieces(engine: Any, own: Iterable[Fragment]) -> Pieces:
     """Views of the live state."""
     state, pieces = inner_optimizer(engine).state, {}
-    for fragment in fragments(engine, distinct):
+    for fragment in own:
         holder = fragment.holder
         if not state[holder]:  # AdamW makes these at its first step.
             state[holder] = {"step": holder.new_zeros(()), **{name: torch.zeros_like(holder) for name in MOMENTS}}
@@ -64,9 +65,9 @@ def write_pieces(pieces: Pieces, folder: Path) -> dict[str, str]:
     return written
 
 
-def restore(engine: Any, folder: Path, step: int, saved_counters: dict[str, Any]) -> None:
+def restore(engine: Any, own: Iterable[Fragment], folder: Path, step: int, saved_counters: dict[str, Any]) -> None:
     """Each rank reads only its own share."""
-    planner, reader = _PiecePlanner(own_pieces(engine, distinct=False)), dcp.HuggingFaceStorageReader(str(folder))
+    planner, reader = _PiecePlanner(own_pieces(engine, own)), dcp.HuggingFaceStorageReader(str(folder))
     try:
         planner.metadata = reader.read_metadata()
         reader.set_up_storage_reader(planner.metadata, is_coordinator=False)

@@ -14,7 +14,7 @@ from zerotune import durable, ranks
 from zerotune.config.parsing import DERIVED_KEY
 from zerotune.config.values import Values
 from zerotune.errors import ReportedError, UserError, cause_and_remedy
-from zerotune.run_folder import PREDICTIONS, RUN_FILE, STATUS_FILE, save_folders
+from zerotune.run_folder import DS_CONFIG_FILE, PREDICTIONS, RUN_FILE, STATUS_FILE, save_folders
 
 CONFIG_FILE = "config.yaml"
 CONFIG_HEADER = "# Written by zerotune. `zerotune train --config` on this file repeats the run.\n"
@@ -114,7 +114,7 @@ def write_failure(path: Path, error: Exception) -> ReportedError:
 def write_config(folder: Path, options: Values, derived: Values, ds_config: dict[str, Any]) -> None:
     text = yaml.safe_dump(options | {DERIVED_KEY: derived}, sort_keys=False, allow_unicode=True)
     write_text(folder / CONFIG_FILE, CONFIG_HEADER + text)
-    write_json(folder / "ds_config.json", ds_config)
+    write_json(folder / DS_CONFIG_FILE, ds_config)
 
 
 def write_status(folder: Path, state: str, message: str, **facts: Any) -> None:
