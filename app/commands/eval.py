@@ -111,6 +111,8 @@ def _plan_reference(job: Job, start: str, file: DsFile, given: Values) -> Job:
             f"If it has moved, name it with --reference_model. {error}"
         ) from None
     ranks.say(f"Reference: {source}")
+    new_tokens = {int(token): ids for token, ids in recorded.get("new_tokens", {}).items()}
+    source = replace(source, tokenizer=trained.tokenizer).with_room_for(new_tokens)  # It must read the same tokens.
     if not is_named and recorded.get("checksums", source.checksums) != source.checksums:
         raise UserError(
             f"The weights in {start} are no longer those that training began with, so they are not its reference. "

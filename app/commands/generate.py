@@ -55,7 +55,12 @@ def run(given: Values) -> None:
 
     if options.input_path:
         data = DataOptions(
-            encoding=options.encoding, prompt_key=options.prompt_key, mode=options.mode, system_prompt=system_prompt
+            encoding=options.encoding,
+            prompt_key=options.prompt_key,
+            prompt_format=options.prompt_format,
+            ignore_columns=options.ignore_columns,
+            mode=options.mode,
+            system_prompt=system_prompt,
         )
         rows = [
             (record, None if ids is None else _fitting(ids, source, f"{place}: "))

@@ -1,7 +1,7 @@
 """`zerotune plan`: what a run would do and need, without weights or a GPU."""
 
 import json
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ from zerotune.commands.summary import derived_values, describe_run, describe_set
 from zerotune.config.ds_file import run_options
 from zerotune.config.options import PlanOptions
 from zerotune.config.values import Values, build, flatten
+from zerotune.data.oddities import ODDITIES
 from zerotune.engine.hardware import Hardware
 from zerotune.engine.memory import USABLE_SHARE, Setting
 from zerotune.engine.saves import RESUMABLE_SAVES
@@ -30,6 +31,9 @@ def run(given: Values) -> None:
     course, setting = plan_course(job), job.memory.choose()
     facts = derived_values(job, course, setting) | {
         "sources": [_source(*pair) for pair in zip(course.steps.sources, course.steps.probabilities, strict=True)],
+        "evaluation_sets": [
+            {"split": held.split, "name": held.dataset.name} | asdict(held.dataset.tally) for held in job.held_out
+        ],
         "packing": _packing(job, course, setting),
         "memory": [
             _memory(job, job.memory.at(stage, recompute))
@@ -71,6 +75,7 @@ def _source(source: Any, probability: float) -> dict[str, Any]:
         "kept": tally.kept,
         "truncated": tally.cut,
         "dropped": tally.rows - tally.kept,
+        **{name: getattr(tally, name) for name in (*ODDITIES, "bad", "held_out", "unused_columns", "notes")},
         "probability": float(probability),
         "tokens": int(lengths.sum()),
         "label_share": source.label_count / int(lengths.sum()),

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,16 +12,17 @@ from zerotune.config import derived
 from zerotune.config.data_options import DataOptions
 from zerotune.config.options import RunOptions
 from zerotune.data import settling
-from zerotune.data.dataset import PromptDataset, Tally
+from zerotune.data.dataset import PromptDataset, Tally, has_prompt
 from zerotune.data.encoders import ENCODERS, Encoder, Vocabulary
 from zerotune.data.examples import Question
+from zerotune.data.holding_out import Subset, count_also_trained, first_examples, hold_out
 from zerotune.data.pipeline import Pipeline
 from zerotune.data.reading import corpora
 from zerotune.data.reading.corpora import Corpus
 from zerotune.data.reading.locations import absolute
 from zerotune.data.reading.records import Place, located
 from zerotune.data.reading.shapes import RowReader
-from zerotune.data.rows import Conversation, Preference, Row, Text, Tokens
+from zerotune.data.rows import BadAnswer, Conversation, Preference, Row
 from zerotune.data.steps import Steps, steps_over
 from zerotune.data.storage.cache import TokenCache
 from zerotune.data.storage.sharded import Metadata, ShardedDataset
@@ -42,43 +43,61 @@ class PreparedData:
     eval_sets: list[PromptDataset]
     test_sets: list[PromptDataset]
     advice: list[str]
-    pipelines: dict[PromptDataset, Pipeline]  # of the evaluation and test sets
+    pipelines: dict[PromptDataset, Pipeline]  # of the sources that were read from files
 
     def questions(self, dataset: PromptDataset) -> list[Question]:
         """For each example of an evaluation or test set, what the model is given and what it should write."""
-        pipeline, questions = self.pipelines[dataset], []
-        for place, encoded in pipeline.encode(pipeline.records(), Tally(dataset.name)):
+        whole, wanted = (dataset.whole, set(dataset.indices)) if isinstance(dataset, Subset) else (dataset, None)
+        if whole not in self.pipelines:
+            raise UserError("--eval_metrics needs the answers as text, which shards do not hold. Give --eval_path.")
+        pipeline, questions = self.pipelines[whole], []
+        for index, (place, encoded) in enumerate(pipeline.encode(pipeline.records(), Tally(dataset.name))):
             if encoded.question is None:
                 raise UserError(
                     f"{place}: --eval_metrics scores answers to prompts, and this row is plain text or token ids. "
                     "Leave out that option, or evaluate on rows with a prompt and an answer."
                 )
-            questions.append(Question(np.array(encoded.question[0], np.int32), encoded.question[1]))
+            if wanted is None or index in wanted:
+                questions.append(Question(np.array(encoded.question[0], np.int32), encoded.question[1]))
         return questions
 
 
 def prepare_data(source: ModelSource, options: RunOptions, ranks: int, training: bool = True) -> PreparedData:
     """`ranks` is the number that the run first started on."""
-    data, encoder = settle_data(source, options.data, training)
+    reads_training = training or bool(options.data.val_size)
+    data, encoder = settle_data(source, options.data, reads_training)
     batch = settling.settle_batch(options.batch, data, ranks)
-    evaluated, tested = corpora.evaluation_corpora(data), corpora.final_test_corpora(data)
-    cache = TokenCache(encoder)
-    held_out = _named_apart([cache.dataset(corpus) for corpus in evaluated + tested])
-    pipelines = {found: Pipeline(corpus, encoder) for found, corpus in zip(held_out, evaluated + tested, strict=True)}
+    sets = open_sets(TokenCache(encoder), batch.seed, reads_training)
     steps = None
     if training:
         passes = ranks if batch.shard_strategy == "replicate" else 1
-        steps = steps_over(training_sources(cache), batch, data.objective, passes)
+        steps = steps_over(sets.sources, batch, data.objective, passes)
+    advice = _advice(steps, data) + _template_advice(source, options.data, sets.sources) if steps else []
+    options = replace(options, data=data, batch=batch)
+    return PreparedData(options, encoder.template, steps, sets.eval_sets, sets.test_sets, advice, sets.pipelines)
+
+
+class Sets(NamedTuple):
+    sources: list[PromptDataset]
+    eval_sets: list[PromptDataset]
+    test_sets: list[PromptDataset]
+    pipelines: dict[PromptDataset, Pipeline]
+
+
+def open_sets(cache: TokenCache, seed: int, reads_training: bool) -> Sets:
+    data = cache.encoder.options
+    evaluated, tested = corpora.evaluation_corpora(data), corpora.final_test_corpora(data)
+    eval_sets, test_sets = list(map(cache.dataset, evaluated)), list(map(cache.dataset, tested))
+    trained, sources = (corpora.training_corpora(data), training_sources(cache)) if reads_training else ([], [])
     cache.trim()
-    return PreparedData(
-        replace(options, data=data, batch=batch),
-        encoder.template,
-        steps,
-        held_out[: len(evaluated)],
-        held_out[len(evaluated) :],
-        _advice(steps, data) if steps else [],
-        pipelines,
-    )
+    pairs = zip([*eval_sets, *test_sets, *sources], evaluated + tested + trained, strict=False)  # Shards come last.
+    pipelines = {dataset: Pipeline(corpus, cache.encoder) for dataset, corpus in pairs}
+    if data.val_size:
+        sources, held = hold_out(sources, data.val_size, seed)
+        eval_sets += held
+    for dataset in _named_apart(eval_sets + test_sets):
+        dataset.tally.also_trained = count_also_trained(dataset, sources)
+    return Sets(sources, eval_sets, test_sets, pipelines)
 
 
 def training_sources(cache: TokenCache) -> list[PromptDataset]:
@@ -89,7 +108,9 @@ def training_sources(cache: TokenCache) -> list[PromptDataset]:
 
 def shard_corpora(encoder: Encoder) -> list[PromptDataset]:
     pairs = itertools.zip_longest(encoder.options.metadata_file, encoder.options.tar_files)
-    return [ShardedDataset(path, pattern, encoder) for path, pattern in pairs]
+    return [
+        first_examples(ShardedDataset(path, pattern, encoder), encoder.options.max_samples) for path, pattern in pairs
+    ]
 
 
 def prompt_settings(source: ModelSource, mode: str, system_prompt: str | None) -> tuple[Template | None, str | None]:
@@ -124,7 +145,7 @@ def read_prompts(
     if template is None:
         raise UserError(f"{source.base} has no tokenizer, so it cannot read a prompt.")
     reader = RowReader(options, needs_answers=False)
-    for place, record in Corpus.at(absolute(path), "test").records(options.encoding, reader.is_header):
+    for place, record in Corpus.at(absolute(path), "test").records(options.encoding, reader.header_strength):
         with located(place):
             row = reader(record)
             prompt = Conversation([], []) if row is None else _prompt_of(row)
@@ -134,7 +155,7 @@ def read_prompts(
 
 
 def _prompt_of(row: Row) -> Conversation:
-    if isinstance(row, Tokens | Text):
+    if not isinstance(row, Conversation | Preference):
         raise UserError("this row holds no prompt. Give one as text.")
     if isinstance(row, Preference):
         return row.prompt
@@ -143,10 +164,12 @@ def _prompt_of(row: Row) -> Conversation:
 
 
 def _settle_rendering(source: ModelSource, options: DataOptions) -> tuple[DataOptions, Template | None]:
-    template, system_prompt = prompt_settings(source, options.mode, options.system_prompt)
+    mode = "chat" if options.chat_template else options.mode
+    template, system_prompt = prompt_settings(source, mode, options.system_prompt)
     max_len = derived.max_len(options.max_len, context_length(source.config))
-    mode = template.mode if template else options.mode
-    return replace(options, mode=mode, max_len=max_len, system_prompt=system_prompt), template
+    return replace(
+        options, mode=template.mode if template else mode, max_len=max_len, system_prompt=system_prompt
+    ), template
 
 
 def _as_sharded(options: DataOptions, metadata: Metadata) -> DataOptions:
@@ -161,10 +184,10 @@ def _first_row(options: DataOptions, training: bool) -> Row | None:
     reader = RowReader(options)
     found = corpora.training_corpora(options) if training else corpora.evaluation_corpora(options)
     for corpus in (found or corpora.final_test_corpora(options))[:1]:
-        for place, record in () if corpus.is_parallel else corpus.records(options.encoding, reader.is_header):
+        for place, record in () if corpus.is_parallel else corpus.records(options.encoding, reader.header_strength):
             with located(place):
                 row = reader(record)
-            if row is not None and row != Conversation([], []):
+            if row is not None and not isinstance(row, BadAnswer) and row != Conversation([], []):
                 return row
     return None
 
@@ -193,3 +216,14 @@ def _advice(steps: Steps, options: DataOptions) -> list[str]:
     if share < WORTH_GROUPING or steps.per_epoch == 1:
         return []
     return [f"{share:.0%} of the tokens are in repeated prompts. --group_prompts would compute each prompt once."]
+
+
+def _template_advice(source: ModelSource, given: DataOptions, sources: list[PromptDataset]) -> list[str]:
+    tokenizer = source.tokenizer
+    if source.kind != "causal" or given.mode != "auto" or tokenizer is None:
+        return []
+    if tokenizer.chat_template or "chatglm_version" in tokenizer.init_kwargs:
+        return []
+    if not any(has_prompt(dataset.facts).any() for dataset in sources):
+        return []
+    return ["The model has no chat template, so nothing marks whose turn it is. --chat_template chatml gives it one."]

@@ -13,12 +13,12 @@ from zerotune.engine import optimizer_state, output_dir, saves
 from zerotune.engine.charts import Norms, step_scalars
 from zerotune.engine.evaluation import Evaluator, evaluating
 from zerotune.engine.feed import Feed
+from zerotune.engine.fragments import fragments
 from zerotune.engine.logs import Logs
 from zerotune.engine.loop import train
 from zerotune.engine.progress import Progress
 from zerotune.engine.references import MarginFile, measure_margins
 from zerotune.engine.resuming import Past, RunRecord
-from zerotune.engine.fragments import fragments
 from zerotune.engine.round_robin_saves import is_misnamed, misnamed_fragments
 from zerotune.engine.saver import Saver
 from zerotune.engine.saves import Save
@@ -278,7 +278,9 @@ def _notes(job: Job) -> dict[str, Any]:
         notes |= {"mode": job.data.template.mode, "system_prompt": options.data.system_prompt}
     if tuning.train_type in ("lora", "ptuning"):
         notes |= {"base_checksum": source.checksums[0], "load_in_4bit": tuning.load_in_4bit}
+        notes["new_tokens"] = source.new_tokens
     if options.data.objective == "dpo":  # What it takes to make the reference again.
         notes["reference"] = {"checksums": source.checksums, "tuning": asdict(tuning), "seed": options.batch.seed}
+        notes["reference"]["new_tokens"] = source.new_tokens
         notes["dpo_beta"] = options.objectives.dpo_beta
     return notes

@@ -20,6 +20,8 @@ def run(given: Values) -> None:
         raise UserError("--output_dir is required. Name a new folder for the shards.")
     if ranks.count() > 1:
         raise UserError("zerotune shard uses all cores from one process. Start it without a launcher.")
+    if options.data.val_size:
+        ranks.say("--val_size has no effect here: the shards hold all rows, and training holds some out.")
     try:
         with new_folder.filling(folder, last=(METADATA_FILE,)) as aside:
             reports = _write(options, build(ShardOptions, given).shard_size, aside, folder)

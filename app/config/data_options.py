@@ -33,6 +33,19 @@ class DataOptions:
     prompt_key: str | None = option(None, "The column that holds the prompt, if it has no usual name.")
     answer_key: str | None = option(None, "The column that holds the answer, if it has no usual name.")
     text_key: str | None = option(None, "The column that holds plain text, if it is not called text.")
+    prompt_format: str | None = option(None, "Builds the prompt from columns: '{context}\\n\\n{question}'.")
+    answer_format: str | None = option(None, "Builds the answer from columns, likewise.")
+    ignore_columns: tuple[str, ...] = option(
+        (), "Columns and message keys to leave out, whatever they mean.", commas=True
+    )
+    max_samples: int | None = option(None, "Use only the first this many rows of each source.", at_least=1)
+    val_size: float | None = option(
+        None, "Hold this share (below 1) or count of each training source out, as an evaluation set.", above=0
+    )
+    chat_template: str | None = option(
+        None, "A Jinja file, a model whose template to take, or chatml. Marker tokens that are missing are added."
+    )
+    add_tokens: tuple[str, ...] = option((), "New tokens. Their embedding rows are made and trained.")
     system_prompt: str | None = option(None, "The system prompt for rows that have none.")
     mode: Mode = option(
         "auto", "How a row becomes tokens. auto: ChatGLM's own, else chat if the tokenizer has a template, else raw."

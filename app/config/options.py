@@ -220,6 +220,8 @@ class GenerateOptions:
 
     prompt: str | None = option(None, "The text to answer. With neither this nor input_path, a chat starts.")
     input_path: Path | None = option(None, "A file of rows to answer. Prints each as a JSON line with its prediction.")
+    prompt_format: str | None = option(None, "With input_path: builds the prompt from columns, as in training.")
+    ignore_columns: tuple[str, ...] = option((), "With input_path: columns to leave out of the prompt.", commas=True)
     prompt_key: str | None = option(None, "The column that holds the prompt, if it has no usual name.")
     encoding: str = option("utf-8", "The text encoding of input_path.")
     batch_size: int = option(32, "Rows that are answered at once.", at_least=1)

@@ -40,7 +40,12 @@ def unused_options(options: RunOptions, kind: str, source_count: int, length: Ru
 
 def unused_in_generation(options: GenerateOptions) -> list[str]:
     return _lines(
-        (not options.input_path, "without --input_path", options, "prompt_key encoding batch_size"),
+        (
+            not options.input_path,
+            "without --input_path",
+            options,
+            "prompt_key prompt_format ignore_columns encoding batch_size",
+        ),
         (not options.temperature, "without --temperature", options, "seed"),
     )
 

@@ -4,15 +4,22 @@ from abc import ABC, abstractmethod
 from typing import NamedTuple
 
 from zerotune.config.data_options import DataOptions
+from zerotune.data.oddities import special_names_in
 from zerotune.data.reading.files import Pair
 from zerotune.data.reading.messages import plain_text
-from zerotune.data.rows import UNLABELLED, Conversation, Preference, Row, Text, Tokens
-from zerotune.data.templates.base import Template, Turn
+from zerotune.data.rows import UNLABELLED, Conversation, Preference, Row, Segments, Text, Tokens
+from zerotune.data.templates.base import Template, Turn, without_ends
 from zerotune.errors import UserError
 
 # [CLS] and two [SEP], which the masked objective adds at step time.
 MASKED_SPECIAL_TOKENS = 3
-ROW_KINDS = {Conversation: "a prompt or conversation", Preference: "a preference", Text: "text", Tokens: "token ids"}
+ROW_KINDS = {
+    Conversation: "a prompt or conversation",
+    Preference: "a preference",
+    Text: "text",
+    Tokens: "token ids",
+    Segments: "segments",
+}
 
 
 class Vocabulary(NamedTuple):
@@ -36,6 +43,7 @@ class Encoder(ABC):
         assert options.max_len
         self.template, self.vocabulary, self.options, self.max_len = template, vocabulary, options, options.max_len
         self.max_src_len = options.max_src_len
+        self.special_names = special_names_in(template and template.tokenizer)
         if template and self.max_src_len and self.max_src_len <= template.cue_length:
             raise UserError(
                 f"--max_src_len {self.max_src_len} leaves no room beside the {template.cue_length} tokens "
@@ -91,7 +99,9 @@ class CausalEncoder(Encoder):
     def __call__(self, row: Row) -> Encoded:
         if isinstance(row, Conversation):
             return self._conversation(row)
-        if isinstance(row, Preference):
+        if isinstance(row, Segments):
+            row = self._segments(row)
+        if not isinstance(row, Text | Tokens):
             raise self._misfit(row)
         encoded = self._text(row) if isinstance(row, Text) else self._tokens(row)
         required = self.vocabulary.required_id
@@ -102,6 +112,16 @@ class CausalEncoder(Encoder):
             )
         return encoded
 
+    def _segments(self, row: Segments) -> Tokens:
+        """The row spells out its own special tokens."""
+        ids, labels = whole = Tokens([], [])
+        for text, is_learnt in row.pieces:
+            ids += (piece := self.text_template.encode(text))
+            labels += piece if is_learnt else [UNLABELLED] * len(piece)
+            if len(ids) > self.max_len:
+                break
+        return whole
+
     def _tokens(self, row: Tokens) -> Encoded:
         self._checked(row.input_ids + [label for label in row.labels if label != UNLABELLED])
         kept = Tokens(row.input_ids[: self.max_len], row.labels[: self.max_len])
@@ -110,7 +130,10 @@ class CausalEncoder(Encoder):
     def _text(self, row: Text) -> Encoded:
         template = self.text_template
         leading, end = template.wrapping[0], template.tokenizer.eos_token_id
-        ids = self._checked(template.encode(row.text) + ([] if end is None else [end]))
+        closing = [] if end is None else [end]
+        is_closed = closing and row.text.rstrip().endswith(template.tokenizer.eos_token)
+        ids = template.encode(row.text.rstrip() if is_closed else row.text)
+        ids = self._checked(without_ends(ids, leading, closing) + closing)
         if self.max_len <= len(leading):
             raise UserError(f"--max_len {self.max_len} leaves no room beside the tokenizer's leading tokens. Raise it.")
         sequences = (leading + piece for piece in _pieces(ids, self.max_len - len(leading)))
@@ -121,7 +144,10 @@ class CausalEncoder(Encoder):
             return Encoded([])
         template, sequences = self.text_template, list[Tokens]()
         question, was_cut, is_closed = None, False, False
-        for place, turn in zip(row.answers, template.turns(row), strict=True):
+        places = iter(row.answers)
+        for turn in template.turns(row):
+            if not turn.is_further_call:
+                place = next(places)
             if is_closed and not turn.restarts:
                 break
             ids, labels = sequence = Tokens([], []) if turn.restarts else sequences[-1]
@@ -193,7 +219,8 @@ class MaskedEncoder(Encoder):
     def __call__(self, row: Row) -> Encoded:
         if not isinstance(row, Text):
             raise self._misfit(row)
-        pieces = _pieces(self._checked(self.text_template.encode(row.text)), self.max_len - MASKED_SPECIAL_TOKENS)
+        ids = without_ends(self.text_template.encode(row.text), *self.text_template.wrapping)
+        pieces = _pieces(self._checked(ids), self.max_len - MASKED_SPECIAL_TOKENS)
         return Encoded([[Tokens(piece, piece)] for piece in pieces if len(piece) > 1])
 
 

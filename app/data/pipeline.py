@@ -1,13 +1,16 @@
 """Records to examples, with every row counted."""
 
+import itertools
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from zerotune.data.dataset import Tally
 from zerotune.data.encoders import Encoded, Encoder
+from zerotune.data.oddities import oddities_of
 from zerotune.data.reading.corpora import Corpus
 from zerotune.data.reading.records import Place, Record, located
 from zerotune.data.reading.shapes import RowReader
+from zerotune.data.rows import BadAnswer
 from zerotune.errors import UserError
 
 
@@ -18,7 +21,8 @@ class Pipeline:
 
     def records(self) -> Iterator[Record]:
         options = self.encoder.options
-        return self.corpus.records(options.encoding, RowReader(options).is_header)
+        records = self.corpus.records(options.encoding, RowReader(options).header_strength)
+        return itertools.islice(records, options.max_samples)
 
     def encode(self, records: Iterable[Record], tally: Tally) -> Iterator[tuple[Place, Encoded]]:
         """The rows that are kept. Counts into `tally` as it goes."""
@@ -30,6 +34,9 @@ class Pipeline:
                     tally.unclean += 1
                     continue
                 row = reader(record)
+                if isinstance(row, BadAnswer):
+                    tally.bad += 1
+                    continue
                 encoded = Encoded([]) if row is None else self.encoder(row)
             if encoded.was_cut and (self.encoder.options.is_skip or not encoded.examples):
                 tally.skipped += 1
@@ -39,6 +46,8 @@ class Pipeline:
                 tally.kept += 1
                 tally.cut += encoded.was_cut
                 tally.examples += len(encoded.examples)
+                for oddity in oddities_of(row, self.encoder.special_names):
+                    setattr(tally, oddity, getattr(tally, oddity) + 1)
                 yield place, encoded
         tally.unused_columns = sorted(reader.unused_keys)
 
@@ -47,6 +56,8 @@ class Pipeline:
             raise UserError(f"{self.corpus.paths[0]} holds no rows. Check the path.")
         if tally.unclean == tally.rows:
             raise UserError(f"No row is left ({tally}). Widen the limits of --clean.")
+        if tally.bad == tally.rows:
+            raise UserError(f"No row is left ({tally}). If their label means something else, use --ignore_columns.")
         if not tally.kept:
             raise UserError(
                 f"No row is left ({tally}). Check that rows have answers, raise --max_len "

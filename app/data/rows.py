@@ -12,10 +12,11 @@ class Conversation(NamedTuple):
     messages: list[Message]
     answers: list[int]  # The places of the messages that are learnt.
     tools: list[dict[str, Any]] | None = None
+    variables: dict[str, Any] | None = None  # for the chat template
 
     def with_answer(self, answer: Message) -> "Conversation":
         """These messages as the prompt of `answer`."""
-        return Conversation([*self.messages, answer], [len(self.messages)], self.tools)
+        return Conversation([*self.messages, answer], [len(self.messages)], self.tools, self.variables)
 
 
 class Preference(NamedTuple):
@@ -33,7 +34,15 @@ class Tokens(NamedTuple):
     labels: list[int]
 
 
-Row = Conversation | Preference | Text | Tokens
+class Segments(NamedTuple):
+    pieces: list[tuple[str, bool]]  # Each text, and whether it is learnt.
+
+
+class BadAnswer:
+    """A row that is marked as one not to imitate."""
+
+
+Row = Conversation | Preference | Text | Tokens | Segments | BadAnswer
 
 
 def message(role: str, content: str) -> Message:

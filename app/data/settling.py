@@ -18,6 +18,7 @@ from zerotune.config.data_options import (
 from zerotune.data.reading.locations import absolute
 from zerotune.errors import UserError
 
+PROMPT_OPTIONS = ("prompt_key", "answer_key", "prompt_format", "answer_format")
 # Shares typed as 0.33 0.33 0.33 are meant to add up.
 SHARE_TOLERANCE = 0.011
 
@@ -35,7 +36,12 @@ def settle_files(options: DataOptions) -> DataOptions:
     if not options.clean:
         _refuse(options, "has no effect without --clean", *CLEANING_DEFAULTS)
     if options.text_key:
-        _refuse(options, "is for prompts and answers, and --text_key for plain text", "prompt_key", "answer_key")
+        _refuse(options, "is for prompts and answers, and --text_key for plain text", *PROMPT_OPTIONS)
+    for part in ("prompt", "answer"):
+        if getattr(options, f"{part}_format"):
+            _refuse(options, f"and --{part}_format both say where the {part} is", f"{part}_key")
+    if options.val_size and options.val_size > 1 and not options.val_size.is_integer():
+        raise UserError(f"--val_size {options.val_size:g} is neither a share below 1 nor a whole number of rows.")
     if options.tar_files and len(options.tar_files) != len(options.metadata_file):
         raise UserError(
             f"--tar_files gives {len(options.tar_files)} patterns for {len(options.metadata_file)} in --metadata_file. "
@@ -44,6 +50,8 @@ def settle_files(options: DataOptions) -> DataOptions:
     changes: dict[str, Any] = {
         name: tuple(map(absolute, getattr(options, name))) for name in ("train_path", "eval_path", "test_path")
     }
+    if options.chat_template and (template := Path(options.chat_template).expanduser()).exists():
+        changes["chat_template"] = str(template.resolve())
     if options.clean:
         changes |= {name: value for name, value in CLEANING_DEFAULTS.items() if getattr(options, name) is None}
     tar_files = tuple(str(Path(pattern).expanduser().absolute()) for pattern in options.tar_files)
@@ -56,7 +64,7 @@ def check_objective(options: DataOptions, kind: str) -> None:
             f"--objective {options.objective} does not fit this {kind} model. Leave it out, or choose another model."
         )
     if kind == "masked":
-        prompt_options = ("system_prompt", "prompt_key", "answer_key", "max_src_len", "max_tgt_len", "is_skip")
+        prompt_options = ("system_prompt", *PROMPT_OPTIONS, "max_src_len", "max_tgt_len", "is_skip")
         _refuse(options, "is for prompts and answers, and a masked model learns from text", *prompt_options)
 
 

@@ -62,7 +62,10 @@ class Saver:
         started = self.last_started = time.monotonic()
         aside = ranks.first(durable.aside_of(save.path) if ranks.rank() == 0 else None)
         assert aside
-        weights, pieces = self._collect_weights(save.step), optimizer_state.own_pieces(self.engine, fragments(self.engine))
+        weights, pieces = (
+            self._collect_weights(save.step),
+            optimizer_state.own_pieces(self.engine, fragments(self.engine)),
+        )
         if not self.is_verified:  # After steps, so that even weights that start as zeros can be told apart.
             verify_fragments(self.engine)
             self.is_verified = True

@@ -17,7 +17,8 @@ from zerotune.models import chatglm
 from zerotune.models.allocator import frugal_loading
 from zerotune.models.files import reading, stored_weights
 from zerotune.models.integrity import DERIVED_BUFFERS
-from zerotune.models.source import ModelSource
+from zerotune.models.source import ModelSource, with_vocab_size
+from zerotune.models.vocabulary import start_rows
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -50,6 +51,8 @@ def load_base(
             stack.enter_context(frugal_loading())
         if source.is_new:
             return source.auto_class.from_config(**settings)
+        if source.base_vocab_size:
+            settings["config"] = with_vocab_size(source.config, source.base_vocab_size)
         try:
             model, report = source.auto_class.from_pretrained(
                 source.base,
@@ -63,6 +66,8 @@ def load_base(
             raise UserError(
                 f"The weights of {source.base} do not fit its config: {' '.join(str(error).split())}"
             ) from None
+        if source.new_tokens:
+            _make_token_rows(model, source)
     problems = {"lacks": report["missing_keys"], "has another shape for": [key[0] for key in report["mismatched_keys"]]}
     for problem, names in problems.items():
         if names:
@@ -77,6 +82,17 @@ def load_base(
     for module in model.modules() if in_4bit else ():
         module.support_avx512bf16_for_cpu = False
     return model
+
+
+def _make_token_rows(model: Any, source: ModelSource) -> None:
+    if source.base_vocab_size:
+        model.resize_token_embeddings(source.vocab_size, mean_resizing=False)
+    head = model.get_output_embeddings()
+    weights = dict.fromkeys([model.get_input_embeddings().weight, head.weight, getattr(head, "bias", None)])
+    for weight in weights:
+        if weight is not None:
+            with gathered([weight], writing=True):
+                start_rows(weight, source.new_tokens)
 
 
 def _refuse_surplus_weights(source: ModelSource, skeleton: Any) -> None:

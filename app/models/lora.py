@@ -51,14 +51,16 @@ def _plain_init(source: ModelSource, config: Any) -> bool:
 def add_lora(model: Any, source: ModelSource, options: TuningOptions, special_ids: Sequence[int]) -> Any:
     names = comma_list(options.lora_module_name)
     is_default = names in ([], ["all"], ["all-linear"])
-    with gathered(_embedding_parameters(model) if special_ids else ()):
+    with gathered(_embedding_parameters(model) if special_ids or source.given_token_ids else ()):
+        tokens = sorted({*source.given_token_ids, *_untrained_tokens(model, special_ids)})
+        holders = [model.get_input_embeddings(), model.get_output_embeddings()][: len(_embedding_parameters(model))]
         config = peft.LoraConfig(
             task_type=TASKS[source.kind],
             r=options.lora_dim,
             lora_alpha=int(options.lora_alpha) if options.lora_alpha.is_integer() else options.lora_alpha,
             lora_dropout=options.lora_dropout,
             target_modules=_linear_names(model) if is_default else _checked(model, names),
-            trainable_token_indices=_untrained_tokens(model, special_ids),
+            trainable_token_indices={name_of(model, holder): tokens for holder in holders} if tokens else None,
         )
         try:
             return peft.get_peft_model(model, config)
@@ -99,19 +101,17 @@ def _embedding_parameters(model: Any) -> list[nn.Parameter]:
 
 
 @torch.no_grad()
-def _untrained_tokens(model: Any, special_ids: Sequence[int]) -> dict[str, list[int]] | None:
+def _untrained_tokens(model: Any, special_ids: Sequence[int]) -> list[int]:
     """Special tokens that pre-training never saw, whose rows in the head are near zero or all alike.
 
     No adapter below the head can make such a token the likeliest, so their rows train too.
     """
     if not special_ids:
-        return None
+        return []
     head = model.get_output_embeddings().weight
     norms = torch.cat([rows.float().norm(dim=1) for rows in head.split(4096)])
     own = head[list(special_ids)].float()
     distances = torch.cat([torch.cdist(rows.float(), own) for rows in head.split(4096)])
     nearest_other = distances.topk(2, dim=0, largest=False).values[1]
     is_untrained = torch.minimum(own.norm(dim=1), nearest_other) < 0.05 * norms.median()
-    untrained = [token for token, flag in zip(special_ids, is_untrained.tolist(), strict=True) if flag]
-    holders = [model.get_input_embeddings(), model.get_output_embeddings()][: len(_embedding_parameters(model))]
-    return {name_of(model, holder): untrained for holder in holders} if untrained else None
+    return [token for token, flag in zip(special_ids, is_untrained.tolist(), strict=True) if flag]

@@ -9,15 +9,18 @@ from typing import Any, Literal
 
 import torch
 import transformers
+from tokenizers import AddedToken
 from transformers import AutoConfig, AutoTokenizer
 
 from zerotune import run_folder
+from zerotune.config.data_options import DataOptions
 from zerotune.config.options import ModelOptions, RunOptions
 from zerotune.errors import UserError
 from zerotune.models import chatglm
 from zerotune.models.files import find_file, interpreting, read_json
 from zerotune.models.integrity import refuse_changed_files, weights_checksum, weights_fingerprint
 from zerotune.models.scratch import new_config, wordpiece_tokenizer
+from zerotune.models.vocabulary import CHATML, NewTokens, add_tokens, markers_of, read_template
 
 # Beside saved weights: how they were trained, as far as using them needs to know.
 NOTES_FILE = "zerotune.json"
@@ -37,6 +40,10 @@ class ModelSource:
     notes: dict[str, Any] = field(default_factory=dict)
     is_new: bool = False
     wants_pair_head: bool = False
+    # Tokens that the base's weights have no trained row for. `config` has room for them.
+    new_tokens: NewTokens = field(default_factory=dict)
+    base_vocab_size: int | None = None  # where that is less than `config` says
+    given_token_ids: tuple[int, ...] = ()  # of --add_tokens and --chat_template; their rows train under any method
 
     @classmethod
     def find(cls, options: ModelOptions) -> "ModelSource":
@@ -59,12 +66,44 @@ class ModelSource:
         if getattr(config, "quantization_config", None):
             raise UserError(f"{base} is quantised. Name the model's 16-bit or 32-bit weights instead.")
         method = ADAPTER_METHODS[adapter["peft_type"]] if adapter else None
-        return cls(base, config, tokenizer, trust, name if adapter else None, method, notes)
+        source = cls(base, config, tokenizer, trust, name if adapter else None, method, notes)
+        return source.with_room_for({int(token): ids for token, ids in notes.get("new_tokens", {}).items()})
 
     @classmethod
     def for_run(cls, options: RunOptions) -> "ModelSource":
         source = cls._new(options) if options.scratch.from_scratch else cls.find(options.model)
+        if options.data.chat_template or options.data.add_tokens:
+            source = source._extended(options.data, options.tuning.train_type)
         return replace(source, wants_pair_head=not options.objectives.disable_nsp)
+
+    def _extended(self, options: DataOptions, train_type: str) -> "ModelSource":
+        """Gives the tokenizer the options' template and tokens."""
+        if self.tokenizer is None or isinstance(self.config, chatglm.ChatGLMConfig):
+            raise UserError(
+                f"--chat_template and --add_tokens need a tokenizer that can grow, and {self.base} has none."
+            )
+        markers = []
+        if name := options.chat_template:
+            if self.kind != "causal" or options.mode not in ("auto", "chat"):
+                raise UserError("--chat_template is for a causal model, in --mode chat. Leave one of them out.")
+            own = self.tokenizer.chat_template
+            self.tokenizer.chat_template, owner = _find_template(name, self.trust_remote_code)
+            markers = markers_of(self.tokenizer, owner) if self.tokenizer.chat_template != own else []
+        tokens = [*markers, *(AddedToken(text, normalized=False) for text in options.add_tokens if text)]
+        new = add_tokens(self.tokenizer, tokens)
+        if new and (train_type == "ptuning" or (self.adapter and train_type == "lora")):
+            remedy = "Use --train_type lora" if train_type == "ptuning" else "Run zerotune export on the adapter first"
+            raise UserError(f"This run could not train the rows of {len(new)} new tokens. {remedy}.")
+        ids = tuple(self.tokenizer.convert_tokens_to_ids(token.content) for token in tokens)
+        return replace(self, given_token_ids=ids).with_room_for(new)
+
+    def with_room_for(self, tokens: NewTokens) -> "ModelSource":
+        """Many models have spare rows already."""
+        grown = replace(self, new_tokens=self.new_tokens | tokens)
+        if max(tokens, default=0) < self.vocab_size:
+            return grown
+        config = with_vocab_size(self.config, max(tokens) + 1)
+        return replace(grown, config=config, base_vocab_size=self.base_vocab_size or self.vocab_size)
 
     @classmethod
     def _new(cls, options: RunOptions) -> "ModelSource":
@@ -151,6 +190,29 @@ class ModelSource:
         """The model with shapes but no weights."""
         with interpreting(self.base), torch.device("meta"):
             return self.auto_class.from_config(copy.deepcopy(self.config), trust_remote_code=self.trust_remote_code)
+
+
+def with_vocab_size(config: Any, size: int) -> Any:
+    config = copy.deepcopy(config)
+    (config if config.is_encoder_decoder else config.get_text_config()).vocab_size = size
+    return config
+
+
+def _find_template(name: str, trust: bool) -> tuple[Any, Any | None]:
+    """The template, and the tokenizer that it belongs to if it is a model's."""
+    path = Path(name).expanduser()
+    if path.is_file():
+        return read_template(path), None
+    if name.lower() == "chatml":
+        return CHATML, None
+    if not path.is_dir() and ("/" not in name or path.suffix in (".jinja", ".j2", ".txt")):
+        raise UserError(f"--chat_template {name} is neither a file, nor a model's folder or hub name, nor chatml.")
+    holder = str(path) if (path / "tokenizer_config.json").exists() else _locate(name)
+    with interpreting(holder):
+        owner = _tokenizer(holder, None, trust)
+    if owner is None or not owner.chat_template:
+        raise UserError(f"--chat_template {name} has no chat template to take. Name a chat model, or chatml.")
+    return owner.chat_template, owner
 
 
 def _tokenizer(name: str, config: Any, trust: bool) -> Any | None:

@@ -82,6 +82,9 @@ def _with_method(model: Any, source: ModelSource, options: TuningOptions, specia
         model = merged(model, source).requires_grad_(True)
     if options.train_type == "freeze":
         _freeze(model, comma_list(options.freeze_module_name))
+        if source.given_token_ids:
+            model.get_input_embeddings().requires_grad_(True)
+            model.get_output_embeddings().requires_grad_(True)
     return model
 
 

@@ -5,7 +5,7 @@ import io
 
 import pytest
 from support import tiny
-from support.launch import flags, read_rows
+from support.launch import ROOT, flags, read_rows
 
 from zerotune.commands import inspect
 from zerotune.commands.preparation import prepare_data
@@ -15,6 +15,7 @@ from zerotune.config.parsing import parse
 from zerotune.errors import UserError
 from zerotune.models.source import ModelSource
 
+FAULTS = ROOT / "tests/fixtures/rows"
 PAIRS = [{"instruction": f"What is {n} and {n}?", "output": f"It is {2 * n}."} for n in range(10)]
 
 

@@ -1,14 +1,16 @@
 """Files as people save them give the clean file's examples, or a message that names the place and the cause."""
 
+import bz2
 import csv
 import gzip
 import io
 import json
+import lzma
 import time
 
 import pyarrow
 import pytest
-from data_helpers import examples, inspected, prepare, refused
+from data_helpers import FAULTS, examples, inspected, prepare, refused
 from hypothesis import given
 from hypothesis import strategies as st
 from pyarrow import ipc, parquet
@@ -45,6 +47,8 @@ SAVED = {
     "spaced.csv": table(quoting=csv.QUOTE_ALL).replace('","', '", "'),
     "tabs.tsv": table("\t"),
     "tabs.csv": table("\t"),
+    "tabs.txt": table("\t"),
+    "commas.txt": table(),
 }
 
 
@@ -100,6 +104,39 @@ def test_folders_and_globs_are_one_source(model, tmp_path, clean):
         prepare(model, train_path=folder)
 
 
+def test_spaces_after_separators_beside_quoted_ones(model, file_of):
+    rows = [("Name the capital", "France", "Paris"), ("Add the numbers", "2,3", "5")]
+    plain = file_of(*(dict(zip(("instruction", "input", "output"), row, strict=True)) for row in rows))
+    assert examples(model, train_path=FAULTS / "spaced.csv") == examples(model, train_path=plain)
+
+
+def test_a_folder_is_read_whole_or_says_what_was_not(model, tmp_path, clean, monkeypatch):
+    first, second, third = (line.encode() for line in LINES.splitlines())
+    (folder := tmp_path / "my [data]").mkdir()
+    (tmp_path / "elsewhere").mkdir()
+    (folder / "license_questions.jsonl").write_bytes(first)
+    (tmp_path / "elsewhere/a.jsonl.bz2").write_bytes(bz2.compress(second))
+    (folder / "linked").symlink_to(tmp_path / "elsewhere")
+    (folder / "loop").symlink_to(folder)
+    (folder / "part.jsonl.xz").write_bytes(lzma.compress(third))
+    (folder / "rest.jsonl.zst").write_bytes(pyarrow.compress(LINES.encode(), "zstd", asbytes=True))
+    (folder / "notes.md").touch()
+    assert examples(model, train_path=folder, mode="raw") == clean * 2
+    assert "files not read (not a data format): notes.md" in str(
+        prepare(model, train_path=folder).steps.sources[0].tally
+    )
+    monkeypatch.chdir(folder)
+    assert examples(model, train_path="*.zst", mode="raw") == clean
+    (folder / "gone.jsonl").symlink_to("nowhere")
+    with refused("gone.jsonl", "nowhere"):
+        prepare(model, train_path=folder)
+    (folder / "gone.jsonl").unlink()
+    (folder / "more.jsonl.lz4").touch()
+    for location in (folder, "m*"):
+        with refused("more.jsonl.lz4", "Unpack"):
+            prepare(model, train_path=location)
+
+
 def test_a_hub_dataset_is_read_from_the_hub_cache(model, tmp_path, clean, monkeypatch):
     repository, commit = tmp_path / "hub/datasets--someone--sums", "a" * 40
     (data := repository / "snapshots" / commit / "data").mkdir(parents=True)
@@ -114,6 +151,10 @@ def test_a_hub_dataset_is_read_from_the_hub_cache(model, tmp_path, clean, monkey
     assert (prepared.options.data.train_path, len(prepared.eval_sets[0])) == (("someone/sums",), 1)
     with refused("someone/else", "neither"):
         prepare(model, train_path="someone/else")
+    (data / "train-0.jsonl").rename(data / "train_sft-00000-of-00001.jsonl")
+    (data / "train_gen-00000-of-00001.jsonl").write_text(LINES, encoding="utf-8")
+    with refused("several splits", "train_sft", "train_gen", "someone/sums:PATTERN"):
+        prepare(model, train_path="someone/sums")
 
 
 GOOD = '{"question": "a", "answer": "b"}\n'
@@ -136,6 +177,11 @@ BAD = {
     "quote.csv": ('question,answer\na,b\n"c,d\n', "line 3", "quote"),
     "repeated.csv": ("question,answer,answer\na,b,c\n", "line 1", "two columns"),
     "unknown.csv": ("q;a\nb;c\n", "line 2", "q, a"),
+    "stray-quote.tsv": ((FAULTS / "stray-quote.tsv").read_text(), "line 2", "3 lines"),
+    "stray-quote.csv": ((FAULTS / "stray-quote.tsv").read_text().replace("\t", ","), "line 2", "3 lines"),
+    "false-header.csv": ((FAULTS / "false-header.csv").read_text(), "line 2", "id, body, type"),
+    "fake.jsonl.xz": (GOOD, "damaged"),
+    "fake.jsonl.zst": (GOOD, "Cannot read"),
     "fake.parquet": ("PAR1 no", "Parquet"),
     "fake.jsonl.gz": (GOOD, "gzip"),
     "book.xlsx": ("", "format"),

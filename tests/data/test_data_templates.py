@@ -3,6 +3,7 @@
 import datetime
 import itertools
 import json
+import random
 
 import pytest
 import tokenizers
@@ -12,7 +13,7 @@ from hypothesis import strategies as st
 from support import tiny
 from transformers import PreTrainedTokenizerFast
 
-from zerotune.data.templates import template_for
+from zerotune.data.templates import long_texts, template_for
 from zerotune.data.templates.words import KNOWN_PATTERNS, treats_words_apart
 
 CUE = "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
@@ -176,8 +177,32 @@ def test_a_template_that_refuses_a_row_is_quoted(under):
         under(ALTERNATING, {"messages": chat("a") + chat("b", "c")})
 
 
-def test_the_tokens_do_not_depend_on_the_day(under):
-    tokenizer, [(ids, _)], _ = under("{{ strftime_now('%Y') }}" + tiny.CHATML, {"messages": chat("a", "b")})
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        (("{{ m.content }}", "{{ m.content[:13] }}"), "user message out"),
+        (("in messages", "in messages if m.role != 'user' or loop is undefined and m == messages[0]"), "user message"),
+        (("<|im_end|>", "{{ messages[-2].content if m.content == 'Not this one.' }}<|im_end|>"), "unclear"),
+    ],
+)
+def test_an_unknown_template_that_loses_or_repeats_text_fails_loudly(under, change, words):
+    with refused("line 1", words, "--chat_template"):
+        under(tiny.CHATML.replace(*change), {"messages": chat("a", "b", "A longer question", "Not this one.")})
+
+
+@pytest.mark.parametrize("spaces", ["bytes", "sentencepiece"])
+def test_a_long_text_has_the_tokens_that_it_has_whole(spaces, monkeypatch):
+    monkeypatch.setattr(long_texts, "PIECE_CHARACTERS", 300)
+    tokenizer = tiny.make_tokenizer(spaces=spaces)
+    template, chance = template_for("raw", tokenizer), random.Random(0)
+    for parts in (PARTS, ["你好", "<|im_end|>", "sky"], tiny.TEXT.split(" ") + [" "] * 9):
+        text = "".join(chance.choices(parts, k=3000))
+        assert template.encode(text) == tokenizer.encode(text, add_special_tokens=False)
+
+
+@pytest.mark.parametrize("date", ["{{ strftime_now('%Y') }}", "{% set form = '%Y' %}{{ strftime_now(form) }}"])
+def test_the_tokens_do_not_depend_on_the_day(under, date):
+    tokenizer, [(ids, _)], _ = under(date + tiny.CHATML, {"messages": chat("a", "b")})
     assert tokenizer.decode(ids)[:4] == "2024" != str(datetime.date.today().year)
 
 

@@ -6,6 +6,9 @@ from typing import Any
 
 from zerotune.errors import UserError
 
+FLAGS = dict.fromkeys(("true", "1", "1.0", "yes", "on", "good"), True)
+FLAGS |= dict.fromkeys(("false", "0", "0.0", "no", "off", "bad"), False)
+
 
 def normal(key: str) -> str:
     return key.strip().strip("\"'").lower()
@@ -19,7 +22,12 @@ def by_normal_key(record: dict[str, Any]) -> dict[str, Any]:
 
 
 def is_empty(value: Any) -> bool:
-    return value is None or value in ("", [])
+    return value is None or value in ("", [], {})
+
+
+def or_ignore(key: str) -> str:
+    """The end of a message that refuses a column."""
+    return f"or leave it out with --ignore_columns {key}."
 
 
 def text_of(value: Any, key: str) -> str | None:
@@ -35,3 +43,15 @@ def text_of(value: Any, key: str) -> str | None:
     if value is None or (isinstance(value, float) and math.isnan(value)):
         return None
     return json.dumps(value) if isinstance(value, bool) else str(value)
+
+
+def lines_of(value: Any, key: str, separator: str = "\n") -> str | None:
+    """Like `text_of`, but a list of texts is joined."""
+    if isinstance(value, list):
+        return separator.join(text_of(entry, key) or "" for entry in value)
+    return text_of(value, key)
+
+
+def flag_of(value: Any) -> bool | None:
+    """None for a value that is neither a yes nor a no."""
+    return FLAGS.get(normal(str(value))) if isinstance(value, str | int | float) else None

@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from zerotune.config.data_options import DataOptions
+from zerotune.data.reading.delimited import HeaderStrength
 from zerotune.data.reading.files import file_records, format_of, parallel_records
 from zerotune.data.reading.locations import files_at, name_of
 from zerotune.data.reading.records import Record
-from zerotune.data.reading.tables import IsHeader
 from zerotune.errors import UserError
 
 
@@ -20,22 +20,24 @@ class Corpus:
     is_parallel: bool = False
     tag: str = ""
     is_cleaned: bool = False
+    notes: tuple[str, ...] = ()  # on the files that are not read
 
     @classmethod
     def at(cls, location: str, split: str) -> "Corpus":
-        return cls(name_of(location), Path(location).name, tuple(files_at(location, split)))
+        files, notes = files_at(location, split)
+        return cls(name_of(location), Path(location).name, tuple(files), notes=tuple(notes))
 
     @property
     def settings(self) -> list[object]:
         """What decides the records, beside the files' content."""
         return [self.tag, self.is_cleaned] if self.is_parallel else [format_of(path) for path in self.paths]
 
-    def records(self, encoding: str, is_header: IsHeader) -> Iterator[Record]:
+    def records(self, encoding: str, strength: HeaderStrength) -> Iterator[Record]:
         if self.is_parallel:
             yield from parallel_records(self.paths[0], self.paths[1], self.tag, encoding)
         else:
             for path in self.paths:
-                yield from file_records(path, encoding, is_header)
+                yield from file_records(path, encoding, strength)
 
 
 def training_corpora(options: DataOptions) -> list[Corpus]:

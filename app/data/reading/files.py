@@ -4,15 +4,16 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from zerotune.data.reading.columnar import columnar_records
+from zerotune.data.reading.delimited import HeaderStrength, delimited_records, header_separator
 from zerotune.data.reading.json_text import json_records
-from zerotune.data.reading.records import Place, Record, numbered_lines, open_text
-from zerotune.data.reading.tables import IsHeader, columnar_records, delimited_records
+from zerotune.data.reading.records import UNPACKERS, Place, Record, numbered_lines, open_text
 from zerotune.errors import UserError
 
 TEXT_FORMATS = {".json": "json", ".jsonl": "json", ".ndjson": "json", ".csv": "csv", ".tsv": "tsv", ".txt": "text"}
 FORMATS = (
     TEXT_FORMATS
-    | {f"{ending}.gz": name for ending, name in TEXT_FORMATS.items()}
+    | {ending + packed: name for ending, name in TEXT_FORMATS.items() for packed in UNPACKERS}
     | dict.fromkeys((".parquet", ".arrow", ".feather"), "columnar")
 )
 
@@ -33,25 +34,31 @@ def format_of(path: Path) -> str:
     if known := ending(path):
         return FORMATS[known]
     raise UserError(
-        f"The name of {path} does not tell its format. End it in {', '.join(TEXT_FORMATS)} (each also with .gz), "
-        ".parquet or .arrow. Save a workbook as CSV. Parallel text goes in --src_file_name and --tgt_file_name."
+        f"The name of {path} does not tell its format. End it in {', '.join(TEXT_FORMATS)} (each also with "
+        f"{', '.join(UNPACKERS)}), .parquet or .arrow. Save a workbook as CSV. "
+        "Parallel text goes in --src_file_name and --tgt_file_name."
     )
 
 
-def file_records(path: Path, encoding: str, is_header: IsHeader) -> Iterator[Record]:
+def file_records(path: Path, encoding: str, strength: HeaderStrength) -> Iterator[Record]:
     kind = format_of(path)
     if kind == "columnar":
         yield from columnar_records(path)
         return
+    separator = {"csv": ",", "tsv": "\t"}.get(kind)
+    if kind == "text":  # Spreadsheets save tables as .txt too.
+        with open_text(path, encoding) as file:
+            first = next((line for _, line in numbered_lines(file, path) if line.strip()), "")
+        separator = header_separator(first, strength)
     with open_text(path, encoding) as file:
         if kind == "json":
             yield from json_records(file, path)
-        elif kind == "text":
+        elif separator:
+            yield from delimited_records(file, path, separator, strength)
+        else:
             yield from (
                 (place, {"text": line.rstrip("\n")}) for place, line in numbered_lines(file, path) if line.strip()
             )
-        else:
-            yield from delimited_records(file, path, "," if kind == "csv" else "\t", is_header)
 
 
 def parallel_records(source: Path, target: Path, tag: str, encoding: str) -> Iterator[Record]:

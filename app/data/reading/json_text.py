@@ -80,6 +80,10 @@ def with_numbers(value: Any) -> Any:
     return value if value is None or isinstance(value, int | float) else str(value)
 
 
+def as_json(value: Any, indent: int | None = None) -> str:
+    return json.dumps(value, ensure_ascii=False, indent=indent)
+
+
 def as_typed(value: Any) -> str:
     """`value` as JSON again, with its numbers as they were typed."""
     if isinstance(value, dict):

@@ -1,19 +1,20 @@
 """What a data path stands for: a file, a folder, a glob or a dataset on the hub."""
 
 import fnmatch
-import glob
 import os
 import re
-from collections.abc import Iterable
 from pathlib import Path
 
 from zerotune.data.reading.files import ending, format_of
+from zerotune.data.reading.folders import Listing, matches, sort_out, walk
 from zerotune.errors import UserError, suggestion
 
 HUB_DATASET = re.compile(r"(?P<name>\w[\w.-]*/\w[\w.-]*)(:(?P<pattern>.+))?")
 SPLIT_WORDS = {"train": "train|training", "eval": "val|valid|validation|dev|eval", "test": "test"}
 SPLIT_NAMES = {split: re.compile(f"(?<![a-z])({words})(?![a-z])") for split, words in SPLIT_WORDS.items()}
-NOT_DATA = re.compile(r"readme.*|licen[sc]e.*|(dataset_infos?|dataset_dict|state)\.json")
+# The hub's own naming of a split's files, as in train_sft-00000-of-00003.parquet.
+HUB_SHARD = re.compile(r"(\w+)-\d{5}-of-\d{5}")
+SPLIT_VARIANT = re.compile(f"({'|'.join(SPLIT_WORDS.values())})_[a-z]+")
 HUB_PATTERNS = {"train": ["*train*"], "eval": ["*val*", "*dev*"], "test": ["*test*"]}
 
 
@@ -32,27 +33,28 @@ def name_of(location: str) -> str:
     return re.sub(r"[*?]|\[.*?\]", "", stem).strip("-_.") or path.parent.name
 
 
-def files_at(location: str, split: str) -> list[Path]:
+def files_at(location: str, split: str) -> Listing:
     if found := _hub_dataset(location):
         return _hub_files(found["name"], found["pattern"], split)
     path = Path(location)
     if path.is_file():
         format_of(path)
-        return [path]
+        return Listing([path], [])
     if path.is_dir():
-        files = _data_files(path.rglob("*"), path)
-        _refuse_several_splits(files, path, f"Name the files, or give a glob such as '{path}/*train*'.")
+        listing = sort_out(walk(path))
+        _refuse_several_splits(
+            listing.files, path, str(path), f"Name the files, or give a glob such as '{path}/*train*'."
+        )
     elif path.exists():
         raise UserError(f"{path} is a pipe or a device, which cannot be read twice. Save its rows to a file.")
-    elif re.search(r"[*?[]", location):
-        matches = glob.glob(location, recursive=True)  # noqa: PTH207 - Path.glob takes no absolute pattern.
-        files = sorted(match for match in map(Path, matches) if match.is_file() and ending(match))
+    elif re.search(r"[*?[]", path.name) or (re.search(r"[*?[]", location) and not path.parent.is_dir()):
+        listing = sort_out(matches(path))
     else:
         hint = suggestion(path.name, (neighbour.name for neighbour in path.parent.glob("*")))
         raise UserError(f"Cannot read {path}: No such file or directory.{hint or ' Check the path.'}")
-    if not files:
+    if not listing.files:
         raise UserError(f"There is no JSON, CSV, TSV, Parquet, Arrow or text file at {location}. Check the path.")
-    return files
+    return listing
 
 
 def _hub_dataset(location: str) -> re.Match[str] | None:
@@ -61,25 +63,23 @@ def _hub_dataset(location: str) -> re.Match[str] | None:
     return found if is_remote else None
 
 
-def _data_files(paths: Iterable[Path], folder: Path) -> list[Path]:
-    visible = (path for path in paths if not any(part.startswith(".") for part in path.relative_to(folder).parts))
-    return sorted(
-        path for path in visible if ending(path) and path.is_file() and not NOT_DATA.fullmatch(path.name.lower())
-    )
+def _splits_of(path: Path, folder: Path, is_on_hub: bool) -> frozenset[str]:
+    name = str(path.relative_to(folder)).lower()
+    splits = {split for split, words in SPLIT_NAMES.items() if words.search(name)}
+    shard = HUB_SHARD.match(path.name)
+    if splits and (variant := SPLIT_VARIANT.search(name)) and (shard or is_on_hub):
+        return frozenset([shard[1] if shard else variant[0]])
+    return frozenset(splits)
 
 
-def _splits_of(path: Path, folder: Path) -> set[str]:
-    return {split for split, names in SPLIT_NAMES.items() if names.search(str(path.relative_to(folder)).lower())}
-
-
-def _refuse_several_splits(files: list[Path], folder: Path, remedy: str) -> None:
+def _refuse_several_splits(files: list[Path], folder: Path, title: str, remedy: str, is_on_hub: bool = False) -> None:
     """Reading them as one would train on the test set."""
-    examples = {frozenset(_splits_of(path, folder)): path.relative_to(folder) for path in files}
+    examples = {_splits_of(path, folder, is_on_hub): path.relative_to(folder) for path in files}
     if len(examples) > 1:
-        raise UserError(f"{folder} holds several splits ({', '.join(map(str, examples.values()))}). {remedy}")
+        raise UserError(f"{title} holds several splits ({', '.join(map(str, examples.values()))}). {remedy}")
 
 
-def _hub_files(name: str, pattern: str | None, split: str) -> list[Path]:
+def _hub_files(name: str, pattern: str | None, split: str) -> Listing:
     """Only files are fetched: `datasets` would guess the types of their values."""
     import huggingface_hub
 
@@ -90,15 +90,20 @@ def _hub_files(name: str, pattern: str | None, split: str) -> list[Path]:
         except (OSError, ValueError) as error:
             cause = str(error).strip().partition("\n")[0]
             raise UserError(f"{name} is neither a path here nor a dataset that the hub gives us: {cause}") from None
-        files = [
-            path
-            for path in _data_files(folder.rglob("*"), folder)
-            if any(fnmatch.fnmatch(path.relative_to(folder).as_posix(), wanted) for wanted in patterns)
-        ]
+        inner = {path: path.relative_to(folder).as_posix() for path in walk(folder)}
+        chosen = [path for path in inner if any(fnmatch.fnmatch(inner[path], wanted) for wanted in patterns)]
+        is_by_split = not pattern and patterns != ["*"]
+        if is_by_split:  # "*val*" also matches "retrieval".
+            chosen = [path for path in chosen if SPLIT_NAMES[split].search(inner[path].lower())]
+        files, notes = sort_out(chosen)
         if not pattern:
-            _refuse_several_splits(files, folder, remedy)
-            if len({path.parent for path in files}) > 1:
-                raise UserError(f"The dataset {name} has several subsets. {remedy}")
+            _refuse_several_splits(files, folder, f"The dataset {name}", remedy, is_on_hub=True)
+            if len(subsets := sorted({str(path.parent.relative_to(folder)) for path in files})) > 1:
+                raise UserError(f"The dataset {name} has several subsets ({', '.join(subsets[:12])}). {remedy}")
+        if is_by_split:
+            notes.append(
+                f"files not read (of no or another split): those not named {SPLIT_WORDS[split].replace('|', ', ')}"
+            )
         if files:
-            return files
+            return Listing(files, notes)
     raise UserError(f"The dataset {name} has no data file for {pattern or f'the split {split}'}. {remedy}")

@@ -1,126 +1,161 @@
-"""Conversations in OpenAI's and ShareGPT's form, brought into the one that chat templates take."""
+"""Conversations in the forms that people keep them in, brought into the one that chat templates take."""
 
-import json
+from collections.abc import Collection, Iterator
 from typing import Any
 
-from zerotune.data.reading.cells import by_normal_key, normal, text_of
-from zerotune.data.reading.json_text import structure, with_numbers
+from zerotune.data.reading.cells import by_normal_key, flag_of, is_empty, normal, or_ignore, text_of
+from zerotune.data.reading.columns import MESSAGE_KEYS, MESSAGE_REFUSALS, PARTS, ROLES, ROUND_KEYS
+from zerotune.data.reading.json_text import as_json, with_numbers
+from zerotune.data.reading.tools import drop_foreign_arguments, link_results_to_calls, read_calls, read_tools
 from zerotune.data.rows import Conversation, Message, message
 from zerotune.errors import UserError, suggestion
 
 MAX_MESSAGES = 2000
-ROLES = {
-    **dict.fromkeys(("system", "developer"), "system"),
-    **dict.fromkeys(("user", "human"), "user"),
-    **dict.fromkeys(("assistant", "gpt", "chatgpt", "model", "bot"), "assistant"),
-    **dict.fromkeys(("function_call", "tool_call"), "call"),
-    **dict.fromkeys(("tool", "observation", "function", "tool_response", "ipython"), "tool"),
-}
-REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+USUAL_KEYS = {"role", "content"}
+
+Entry = dict[str, tuple[str, Any]]  # A message as typed: for each meaning, its key and value.
 
 
-def read_conversation(entries: Any, key: str, system: str | None = None, tools: Any = None) -> Conversation:
-    """`system` is for a conversation that opens without a system turn."""
+def read_conversation(
+    entries: Any,
+    key: str,
+    system: str | None = None,
+    tools: Any = None,
+    ignored: Collection[str] = (),
+    unused: set[str] | None = None,
+) -> Conversation:
+    """`system` is for a conversation that opens without a system turn. Keys that mean nothing are added to `unused`."""
     if not isinstance(entries, list) or not all(isinstance(entry, dict) for entry in entries):
         raise UserError(f"{key!r} must be a list of messages, each with role and content (or from and value).")
     if len(entries) > MAX_MESSAGES:
         raise UserError(f"{key!r} has {len(entries):,} messages, and the limit is {MAX_MESSAGES:,}. Split it.")
-    turns = [by_normal_key(entry) for entry in entries]
-    messages = [_message(turn) for turn in turns]
-    _link_results_to_calls(messages)
+    messages: list[Message] = []
+    learnt: list[bool] = []
+    for entry in _by_meaning(entries, ignored, set() if unused is None else unused):
+        found = _message(entry)
+        is_learnt = _is_learnt(entry, found)
+        if "tools" in entry:
+            tools = tools or entry["tools"][1]
+        if "tool_calls" in found and messages and messages[-1]["role"] == "assistant":
+            if is_learnt != learnt[-1] and (messages[-1]["content"] or "tool_calls" in messages[-1]):
+                raise UserError("a tool call and the message before it are one turn. Give both the same loss flag.")
+            messages[-1], learnt[-1] = _joined(messages[-1], found), is_learnt
+        else:
+            messages.append(found)
+            learnt.append(is_learnt)
+    link_results_to_calls(messages)
+    if tools := read_tools(tools):
+        drop_foreign_arguments(messages, tools)
     added = [message("system", system)] if system and not (messages and messages[0]["role"] == "system") else []
-    answers = [  # A greeting that opens the conversation answers nothing.
-        place
-        for place, (turn, found) in enumerate(zip(turns, messages, strict=True), len(added))
-        if found["role"] == "assistant" and place > len(added) and _is_learnt(turn, found)
-    ]
-    return Conversation(added + messages, answers, _tools(tools))
+    # A greeting that opens the conversation answers nothing.
+    answers = [place + len(added) for place in range(1, len(messages)) if learnt[place]]
+    return Conversation(added + messages, answers, tools)
 
 
-def _is_learnt(turn: dict[str, Any], found: Message) -> bool:
-    has_answer = "tool_calls" in found or any(turn.get(key) is not None for key in ("content", "value"))
-    return has_answer and turn.get("weight") not in (0, "0.0")
+def _by_meaning(entries: list[dict[str, Any]], ignored: Collection[str], unused: set[str]) -> Iterator[Entry]:
+    for typed in entries:
+        if typed.keys() == USUAL_KEYS:
+            yield {"role": ("role", typed["role"]), "content": ("content", typed["content"])}
+            continue
+        values = by_normal_key(typed)
+        entry: Entry = {}
+        for key, meaning in MESSAGE_KEYS.items():
+            is_open = meaning not in entry or is_empty(entry[meaning][1])
+            if is_open and values.get(key) is not None and (key not in ignored or meaning in ("role", "content")):
+                entry[meaning] = (key, values[key])
+        others = [key for key, value in values.items() if key not in MESSAGE_KEYS and value is not None]
+        if "role" not in entry and (speakers := [key for key in others if key in ROUND_KEYS]):
+            for role in ("system", "user", "assistant"):
+                for key in (key for key in speakers if ROUND_KEYS[key] == role):
+                    yield {"role": (key, role), "content": (key, values[key])}
+            continue
+        has_content = any(MESSAGE_KEYS.get(key) in ("content", "calls") for key in values)
+        if "role" not in entry or (others and not has_content):
+            raise UserError(
+                f"a message has the keys {', '.join(values)}. It needs role and content, or from and value."
+            )
+        for meaning in MESSAGE_REFUSALS.keys() & entry.keys():
+            key, value = entry[meaning]
+            if not is_empty(value):
+                raise UserError(f"a message's key {key!r} {MESSAGE_REFUSALS[meaning]}, {or_ignore(key)}")
+        unused.update(f"{key} (in messages)" for key in (*others, *filter(values.__contains__, ignored)))
+        yield entry
 
 
-def _message(turn: dict[str, Any]) -> Message:
-    speaker = turn.get("role") or turn.get("from")
-    if not isinstance(speaker, str) or not turn.keys() & {"content", "value", "tool_calls", "function_call"}:
-        raise UserError(f"a message has the keys {', '.join(turn)}. It needs role and content, or from and value.")
-    if (role := ROLES.get(normal(speaker))) is None:
-        hint = suggestion(speaker, ROLES) or " Use system, user, assistant or tool."
+def _message(entry: Entry) -> Message:
+    speaker, content = entry["role"][1], entry.get("content", ("", None))[1]
+    if (role := ROLES.get(normal(str(speaker)))) is None:
+        hint = suggestion(str(speaker), ROLES) or " Use system, user, assistant or tool."
         raise UserError(f"a message has the unknown role {speaker!r}.{hint}")
-    content = turn.get("value") if turn.get("content") is None else turn["content"]
     if role == "call":
-        return message("assistant", "") | {"tool_calls": _calls(content, speaker)}
-    found = message(role, _content(content, role))
-    if calls := turn.get("tool_calls") or turn.get("function_call"):
-        found["tool_calls"] = _calls(calls, "tool_calls")
-    for key in ("name", "tool_call_id", *REASONING_KEYS):
-        if turn.get(key):
-            found["reasoning_content" if key in REASONING_KEYS else key] = text_of(turn[key], key)
-    return found
-
-
-def _content(content: Any, role: str) -> str:
-    if isinstance(content, list) and all(isinstance(part, dict) and "text" in part for part in content):
-        if all(str(part.get("type", "text")).endswith("text") for part in content):
-            return "".join(text_of(part["text"], "text") or "" for part in content)
+        found = message("assistant", "") | {"tool_calls": read_calls(content, speaker)}
+    elif isinstance(content, list) and all(_is_part(part) for part in content):
+        found = _from_parts(role, content)
     elif not isinstance(content, list | dict):
-        return text_of(content, "content") or ""
-    if role == "tool":
-        return as_json(with_numbers(content))
-    raise UserError("a message's content is neither text nor a list of text parts. Only text is trained on.")
-
-
-def _objects(value: Any, key: str) -> list[tuple[dict[str, Any], dict[str, Any]]]:
-    """Each tool or call in `value`, with its function: bare, or wrapped as OpenAI does."""
-    value = with_numbers(structure(value, key)) or []
-    text_of(as_json(value), key)
-    found = []
-    for entry in value if isinstance(value, list) else [value]:
-        entry = with_numbers(structure(entry, key))
-        function = (entry.get("function") or entry) if isinstance(entry, dict) else None
-        if not isinstance(function, dict) or not isinstance(function.get("name"), str):
-            raise UserError(f"each entry of {key!r} must be an object with the function's name. Mend it.")
-        found.append((entry, function))
+        found = message(role, text_of(content, "content") or "")
+    elif role == "tool":
+        found = message(role, as_json(with_numbers(content)))
+    else:
+        raise UserError("a message's content is neither text nor a list of text parts. Only text is trained on.")
+    if len(entry) == 2 and "content" in entry:
+        return found
+    if calls := entry.get("calls", ("", None))[1]:
+        found["tool_calls"] = read_calls(calls, "tool_calls")
+    for meaning, name in (("name", "name"), ("call id", "tool_call_id"), ("reasoning", "reasoning_content")):
+        if meaning in entry and entry[meaning][1]:
+            found[name] = text_of(entry[meaning][1], entry[meaning][0])
     return found
 
 
-def _calls(value: Any, key: str) -> list[dict[str, Any]]:
-    calls = []
-    for entry, function in _objects(value, key):
-        arguments = with_numbers(structure(function.get("arguments", function.get("parameters")), "arguments")) or {}
-        if not isinstance(arguments, dict):
-            raise UserError(f"the arguments of {function['name']!r} must be an object. Name each of them.")
-        call = {"name": function["name"], "arguments": arguments}
-        calls.append({"id": entry.get("id"), "type": "function", "function": call})
-    if not calls:
-        raise UserError(f"{key!r} holds no call. Add one, or remove the message.")
-    return calls
+def _is_part(part: Any) -> bool:
+    return isinstance(part, dict) and part.get("type", "text") in tuple(PARTS) and _text_in(part) is not None
 
 
-def _tools(value: Any) -> list[dict[str, Any]] | None:
-    if not value:
-        return None
-    found = _objects(value, "tools")
-    return [{"type": "function", "function": tool} if entry is tool else entry for entry, tool in found] or None
+def _text_in(part: dict[str, Any]) -> Any:
+    return next((part[key] for key in ("text", "value", "thinking") if part.get(key) is not None), None)
 
 
-def _link_results_to_calls(messages: list[Message]) -> None:
-    """Some templates need the ids and names that ShareGPT leaves out. Mistral's wants nine characters."""
-    count, unanswered = 0, iter(())
-    for found in messages:
-        if calls := found.get("tool_calls"):
-            for count, call in enumerate(calls, count + 1):  # noqa: B020
-                call["id"] = call["id"] or f"call{count:05}"
-            unanswered = iter(calls)
-        elif found["role"] == "tool" and "tool_call_id" not in found and (call := next(unanswered, None)):
-            found["tool_call_id"] = call["id"]
-            found.setdefault("name", call["function"]["name"])
+def _from_parts(role: str, parts: list[dict[str, Any]]) -> Message:
+    found = message(role, "")
+    for part in parts:
+        if any(MESSAGE_KEYS.get(key) == "is learnt" and flag_of(value) is False for key, value in part.items()):
+            raise UserError(f"a flag in a message's content {MESSAGE_REFUSALS['partial mask']}.")
+        meaning = PARTS[part.get("type", "text")]
+        if meaning == "calls":
+            found["tool_calls"] = found.get("tool_calls", []) + read_calls(_text_in(part), "tool_call")
+        elif text := text_of(_text_in(part), "text"):
+            key = "content" if meaning == "content" else "reasoning_content"
+            found[key] = found.get(key, "") + text
+    return found
 
 
-def as_json(value: Any, indent: int | None = None) -> str:
-    return json.dumps(value, ensure_ascii=False, indent=indent)
+def _is_learnt(entry: Entry, found: Message) -> bool:
+    has_answer = "tool_calls" in found or entry.get("content", ("", None))[1] is not None
+    for meaning in ("is learnt", "is masked"):
+        if meaning not in entry or is_empty(entry[meaning][1]):
+            continue
+        key, value = entry[meaning]
+        if (flag := flag_of(value)) is None:
+            raise UserError(
+                f"a message's {key!r} is {str(value)[:40]!r}, and a turn is learnt fully or not at all. "
+                f"Make it 1 or 0, {or_ignore(key)}"
+            )
+        if flag == (meaning == "is masked"):
+            return False
+        if found["role"] != "assistant" and meaning == "is learnt":
+            raise UserError(
+                f"{key!r} asks to learn a {found['role']} message, and only the assistant's are learnt. "
+                f"Make it 0 there, {or_ignore(key)}"
+            )
+    return has_answer and found["role"] == "assistant"
+
+
+def _joined(first: Message, second: Message) -> Message:
+    """Some formats give each call a message of its own. As turns, they would teach the model to stop between them."""
+    joined = first | second | {"tool_calls": first.get("tool_calls", []) + second["tool_calls"]}
+    for key in first.keys() & second.keys() & {"content", "reasoning_content"}:
+        joined[key] = "\n".join(filter(None, [first[key], second[key]]))
+    return joined
 
 
 def plain_text(found: Message) -> str:

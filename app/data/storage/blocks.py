@@ -1,6 +1,5 @@
 """Tokenises a source on all cores, a block of rows at a time, and in order."""
 
-import collections
 import gc
 import hashlib
 import itertools
@@ -15,16 +14,23 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+from xxhash import xxh3_64_intdigest
 
-from zerotune.data.dataset import FACTS, Tally
+from zerotune.data.dataset import FACTS, Tally, has_prompt
 from zerotune.data.pipeline import Pipeline
-from zerotune.data.reading.records import Record
+from zerotune.data.reading.records import Record, characters_in
 from zerotune.data.rows import UNLABELLED, Tokens
 from zerotune.errors import ReportedError, UserError
 
 BLOCK_ROWS = 512
 BLOCK_CHARACTERS = 1 << 19
+MOST_PENDING_CHARACTERS = 1 << 23  # Very long rows are tokenised by fewer workers, to bound their memory.
 MOST_WORKERS = 32  # The one process that reads cannot feed more.
+
+
+class Batch(NamedTuple):
+    records: list[Record]
+    characters: int
 
 
 class Block(NamedTuple):
@@ -32,6 +38,7 @@ class Block(NamedTuple):
     sequence_lengths: NDArray[np.int64]
     sequence_counts: NDArray[np.int64]  # per example
     facts: NDArray[Any]
+    row_keys: NDArray[np.uint64]
     seen_ids: NDArray[np.int64]
     tally: Tally
 
@@ -43,36 +50,27 @@ def encode_blocks(pipeline: Pipeline, workers: int | None) -> Iterator[Block]:
     batches = _batches(pipeline.records())
     # A small source is done before workers would have started.
     for batch in itertools.islice(batches, 2 if workers > 1 else None):
-        yield _encode(pipeline, batch)
+        yield _encode(pipeline, batch.records)
     if first := next(batches, None):
         yield from _in_workers(pipeline, itertools.chain([first], batches), workers)
 
 
-def _batches(records: Iterator[Record]) -> Iterator[list[Record]]:
+def _batches(records: Iterator[Record]) -> Iterator[Batch]:
     batch, size = [], 0
     for record in records:
         batch.append(record)
-        size += _size(record[1])
+        size += characters_in(record[1])
         if len(batch) == BLOCK_ROWS or size > BLOCK_CHARACTERS:
-            yield batch
+            yield Batch(batch, size)
             batch, size = [], 0
     if batch:
-        yield batch
-
-
-def _size(value: Any) -> int:
-    if isinstance(value, str):
-        return len(value)
-    if isinstance(value, list) and value and isinstance(value[0], int):
-        return 4 * len(value)
-    if isinstance(value, dict | list | tuple):
-        return sum(map(_size, value.values() if isinstance(value, dict) else value))
-    return 1
+        yield Batch(batch, size)
 
 
 def _encode(pipeline: Pipeline, records: list[Record]) -> Block:
     tally = Tally(pipeline.corpus.title)
-    examples = [example for _, encoded in pipeline.encode(records, tally) for example in encoded.examples]
+    rows = [encoded.examples for _, encoded in pipeline.encode(records, tally)]
+    examples = [example for row in rows for example in row]
     sequences = [sequence for example in examples for sequence in example]
     lengths = np.array([len(sequence.input_ids) for sequence in sequences], np.int64)
     counts = np.array([len(example) for example in examples], np.int64)
@@ -81,7 +79,18 @@ def _encode(pipeline: Pipeline, records: list[Record]) -> Block:
         values = itertools.chain.from_iterable(sequence[column] for sequence in sequences)
         tokens[:, column] = np.fromiter(values, np.int32, len(tokens))
     facts = _facts(tokens, lengths, counts, predicts_first=pipeline.encoder.options.objective == "masked")
-    return Block(tokens, lengths, counts, facts, np.flatnonzero(np.bincount(tokens[:, 0])), tally)
+    keys = _row_keys(tokens, facts, np.array(list(map(len, rows)), np.int64))
+    return Block(tokens, lengths, counts, facts, keys, np.flatnonzero(np.bincount(tokens[:, 0])), tally)
+
+
+def _row_keys(tokens: NDArray[np.int32], facts: NDArray[Any], examples_in_row: NDArray[np.int64]) -> NDArray[np.uint64]:
+    """All pieces of a long text get the key of the whole."""
+    firsts = np.cumsum(examples_in_row) - examples_in_row
+    starts = np.concatenate([[0], np.cumsum(facts["length"], dtype=np.int64)])
+    keys = facts["prompt_key"][firsts]
+    for row in np.flatnonzero(~has_prompt(facts[firsts])):
+        keys[row] = xxh3_64_intdigest(tokens[starts[firsts[row]] : starts[firsts[row] + examples_in_row[row]]].data)
+    return np.repeat(keys, examples_in_row)
 
 
 def _facts(
@@ -104,17 +113,20 @@ def _facts(
     return facts
 
 
-def _in_workers(pipeline: Pipeline, batches: Iterator[list[Record]], workers: int) -> Iterator[Block]:
+def _in_workers(pipeline: Pipeline, batches: Iterator[Batch], workers: int) -> Iterator[Block]:
     # Forked workers start at once and share the tokenizer's memory. Like a DataLoader's, they never touch a device.
     pool = ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _start_worker, (pipeline,))
-    pending: collections.deque[Future[Block]] = collections.deque()
+    pending: dict[Future[Block], int] = {}  # in order, each with its characters
     try:
         try:
             for batch in batches:
-                pending.append(pool.submit(_encode_in_worker, batch))
-                while pending and (len(pending) > 2 * workers or pending[0].done()):
-                    yield pending[0].result()
-                    pending.popleft()
+                pending[pool.submit(_encode_in_worker, batch.records)] = batch.characters
+                for future in list(pending):
+                    is_full = len(pending) > 2 * workers or sum(pending.values()) > MOST_PENDING_CHARACTERS
+                    if not (is_full or future.done()):
+                        break
+                    yield future.result()
+                    del pending[future]
         except UserError:
             for earlier in pending:  # The first bad row is the one to report, however many workers there are.
                 earlier.result()

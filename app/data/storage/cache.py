@@ -26,6 +26,7 @@ from zerotune.errors import UserError, cause_and_remedy
 
 KEYED_OPTIONS = (
     *("objective", "mode", "system_prompt", "encoding", "prompt_key", "answer_key", "text_key"),
+    *("prompt_format", "answer_format", "ignore_columns", "max_samples"),
     *("max_len", "max_src_len", "max_tgt_len", "is_skip", *CLEANING_DEFAULTS),
 )
 ALWAYS_HASHED_BYTES = 1 << 24
@@ -38,6 +39,11 @@ class TokenCache:
         self.folder = encoder.options.cache_dir or usual
 
     def dataset(self, corpus: Corpus) -> PromptDataset:
+        found = self._stored(corpus)
+        found.tally.notes = list(corpus.notes)
+        return found
+
+    def _stored(self, corpus: Corpus) -> PromptDataset:
         path = self._path(corpus)
         mark_in_use(path)
         if found := _open(path, corpus):

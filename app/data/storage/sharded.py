@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from zerotune import checksums
-from zerotune.data.dataset import PromptDataset, Tally
+from zerotune.data.dataset import PromptDataset, Tally, has_prompt
 from zerotune.data.encoders import MASKED_SPECIAL_TOKENS, Encoder
 from zerotune.data.examples import Example
 from zerotune.data.reading.records import open_text
@@ -103,6 +103,9 @@ class ShardedDataset(PromptDataset):
         self.shard_sizes = np.array([len(shard.facts) for shard in self.shards])
         self._starts = np.cumsum([0, *self.shard_sizes])
         self.facts = np.concatenate([shard.facts for shard in self.shards])
+        # A shard does not know which pieces make one text.
+        contents = np.concatenate([shard.places["crc32"] for shard in self.shards])
+        self.row_keys = np.where(has_prompt(self.facts), self.facts["prompt_key"], contents)
         self.seen_ids = np.flatnonzero(np.bincount(np.concatenate([shard.seen_ids for shard in self.shards])))
         self.name, self.fingerprint = metadata.name, digest_of([shard.digest for shard in self.shards])
         title, count = f"{metadata.name} ({len(self.shards):,} shards)", len(self)

@@ -16,8 +16,15 @@ from zerotune.data.examples import Example, Sequence
 from zerotune.data.storage.blocks import Block
 
 # Part of every cache key. Raise it when the file's layout changes, or the tokens that a row becomes.
-STORE_FORMAT = 2
-ARRAYS = {"tokens": "<i4", "sequence_starts": "<i8", "example_starts": "<i8", "facts": FACTS, "seen_ids": "<i8"}
+STORE_FORMAT = 3
+ARRAYS = {
+    "tokens": "<i4",
+    "sequence_starts": "<i8",
+    "example_starts": "<i8",
+    "facts": FACTS,
+    "row_keys": "<u8",
+    "seen_ids": "<i8",
+}
 LENGTH_BYTES, CHECKSUM_BYTES = 8, 16
 LEAST_MAPPED_BYTES = 1 << 20  # A mapping keeps its file open, and a mix may have thousands of small sources.
 READ_BYTES = 1 << 20
@@ -33,17 +40,19 @@ def write_store(file: BinaryIO, blocks: Iterable[Block], tally: Tally) -> None:
 
     digest, seen_ids = hashlib.sha256(), np.empty(0, np.int64)
     lengths, counts, facts = [np.zeros(1, np.int64)], [np.zeros(1, np.int64)], [np.empty(0, FACTS)]
+    row_keys = [np.empty(0, "<u8")]
     for block in blocks:
         write(block.tokens.data)
         digest.update(block.tokens.data)
         lengths.append(block.sequence_lengths)
         counts.append(block.sequence_counts)
         facts.append(block.facts)
+        row_keys.append(block.row_keys)
         seen_ids = np.union1d(seen_ids, block.seen_ids)
         tally.add(block.tally)
     ends = [file.tell()]
     starts = [np.cumsum(np.concatenate(sizes), dtype="<i8") for sizes in (lengths, counts)]
-    for array in (*starts, np.concatenate(facts), seen_ids.astype("<i8")):
+    for array in (*starts, np.concatenate(facts), np.concatenate(row_keys), seen_ids.astype("<i8")):
         write(array.data)
         ends.append(file.tell())
     for array in starts:
@@ -75,7 +84,7 @@ class StoredDataset(PromptDataset):
         summary = json.loads(content[start:-LENGTH_BYTES].tobytes())
         bounds = zip([0, *summary["ends"]], summary["ends"], ARRAYS.values(), strict=False)
         arrays = [content[begin:end].view(dtype) for begin, end, dtype in bounds]
-        tokens, self._sequence_starts, self._example_starts, self.facts, self.seen_ids = arrays
+        tokens, self._sequence_starts, self._example_starts, self.facts, self.row_keys, self.seen_ids = arrays
         self._tokens = tokens.reshape(-1, 2)
         self.name, self.fingerprint = name, summary["fingerprint"]
         self.tally = Tally(**summary["tally"] | {"title": title})

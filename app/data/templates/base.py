@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from zerotune.config.data_options import Mode
 from zerotune.data.reading.messages import read_conversation
 from zerotune.data.rows import Conversation, Message, message
+from zerotune.data.templates.long_texts import encode_in_pieces
 from zerotune.data.templates.words import WordMemory, treats_words_apart
 from zerotune.errors import UserError
 
@@ -21,6 +22,7 @@ class Turn(NamedTuple):
     # These stand around the prompt, are never cut, and do not count towards --max_src_len.
     head: Sequence[int] = ()
     tail: Sequence[int] = ()
+    is_further_call: bool = False  # The template takes one call a turn, and this is not its answer's first.
 
 
 class Template(ABC):
@@ -42,6 +44,9 @@ class Template(ABC):
         self._words = WordMemory(self._encode_all) if is_plain and treats_words_apart(self._backend) else None
 
     def encode(self, text: str) -> list[int]:
+        return encode_in_pieces(self._encode_whole, text)
+
+    def _encode_whole(self, text: str) -> list[int]:
         if self._backend is None:
             return self.tokenizer.encode(text, add_special_tokens=False)
         return self._words.encode(text) if self._words else self._encode_all([text])[0]
@@ -56,8 +61,11 @@ class Template(ABC):
     def encode_target(self, text: str) -> list[int]:
         """Some translators have a vocabulary for each side."""
         if hasattr(self.tokenizer, "_switch_to_target_mode"):
-            return self.tokenizer(text_target=text, add_special_tokens=False)["input_ids"]
+            return encode_in_pieces(self._encode_whole_target, text)
         return self.encode(text)
+
+    def _encode_whole_target(self, text: str) -> list[int]:
+        return self.tokenizer(text_target=text, add_special_tokens=False)["input_ids"]
 
     @functools.cached_property
     def wrapping(self) -> tuple[list[int], list[int]]:
@@ -66,7 +74,7 @@ class Template(ABC):
 
     @abstractmethod
     def turns(self, conversation: Conversation) -> Iterator[Turn]:
-        """One for each of the conversation's `answers`."""
+        """One for each of the conversation's `answers`, and further calls."""
 
     def prompt_ids(self, conversation: Conversation) -> list[int]:
         """What the model is given when it is to write the next message."""
@@ -83,6 +91,13 @@ def special_tokens_around(tokenizer: Any, side: str) -> tuple[list[int], list[in
     bare, ids = (tokenizer(**{side: "a"}, add_special_tokens=add)["input_ids"] for add in (False, True))
     start = next(start for start in range(len(ids) + 1) if ids[start : start + len(bare)] == bare)
     return ids[:start], ids[start + len(bare) :]
+
+
+def without_ends(ids: list[int], first: list[int], last: list[int]) -> list[int]:
+    """For a text that may spell out the special tokens which are about to be put around it."""
+    start = len(first) if ids[: len(first)] == first else 0
+    end = len(ids) - len(last) if last and ids[-len(last) :] == last else len(ids)
+    return ids[start:end]
 
 
 def distinct(ids: Iterable[int | None]) -> list[int]:

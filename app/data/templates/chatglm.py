@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from typing import Any
 
 from zerotune.config.data_options import Mode
-from zerotune.data.reading.messages import as_json
+from zerotune.data.reading.json_text import as_json
 from zerotune.data.rows import Conversation, Message
 from zerotune.data.templates.base import Template, Turn, distinct
 from zerotune.data.templates.plain import RawTemplate, joined_exchanges
-from zerotune.data.templates.rewriting import exchanges, tools_as_text, with_system_text
+from zerotune.data.templates.rewriting import exchanges, reasoning_as_text, tools_as_text, with_system_text
 
 ROLE_TOKENS = {"system": "<|system|>", "user": "<|user|>", "assistant": "<|assistant|>", "tool": "<|observation|>"}
 
@@ -33,7 +33,7 @@ class RoundsTemplate(ChatGLMTemplate):
     gap: str
 
     def texts(self, conversation: Conversation) -> Iterator[tuple[str, str]]:
-        (first, *rest), answers, _ = conversation = tools_as_text(conversation)
+        (first, *rest), answers, *_ = conversation = tools_as_text(conversation)
         so_far = ""
         if first["role"] == "system":
             so_far, conversation = first["content"] + self.gap, Conversation(rest, [place - 1 for place in answers])
@@ -102,7 +102,7 @@ class RolesTemplate(ChatGLMTemplate):
     def turns(self, conversation: Conversation) -> Iterator[Turn]:
         if conversation.tools:
             conversation = self.describe_tools(conversation, [tool["function"] for tool in conversation.tools])
-        messages, learnt = conversation.messages, set(conversation.answers)
+        messages, learnt = reasoning_as_text(conversation).messages, set(conversation.answers)
         head, prompt, is_opened = self.marks, list[int](), False
         for place, turn in enumerate(messages):
             opening = [] if is_opened else [self.roles[turn["role"]]]

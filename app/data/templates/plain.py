@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from zerotune.data.rows import Conversation
-from zerotune.data.templates.base import Template, Turn, distinct, special_tokens_around
+from zerotune.data.templates.base import Template, Turn, distinct, special_tokens_around, without_ends
 from zerotune.data.templates.rewriting import exchanges
 from zerotune.errors import UserError
 
@@ -24,7 +24,10 @@ class RawTemplate(Template):
         head, prompt = ([], self.wrapping[0]) if self.counts_leading_tokens else (self.wrapping[0], [])
         is_first = True
         for question, answer, is_learnt in exchanges(conversation):
-            prompt, answer_ids = prompt + self.encode(question), self.encode(answer) + self.stop_ids
+            asked = self.encode(question)
+            # Text that was rendered elsewhere has its special tokens already.
+            prompt = prompt + (without_ends(asked, prompt, []) if is_first and prompt == self.wrapping[0] else asked)
+            answer_ids = without_ends(self.encode(answer), [], self.stop_ids) + self.stop_ids
             if is_learnt:
                 yield Turn(prompt, answer_ids, is_first, head)
                 head, prompt, is_first = [], [], False
@@ -58,7 +61,8 @@ class Seq2SeqTemplate(Template):
     def turns(self, conversation: Conversation) -> Iterator[Turn]:
         (before, after), (opening, closing) = self.wrapping, self.target_wrapping
         for source, target in joined_exchanges(conversation):
-            prompt, answer = before + self.encode(source) + after, opening + self.encode_target(target)
+            prompt = before + without_ends(self.encode(source), before, after) + after
+            answer = opening + without_ends(self.encode_target(target), opening, closing or self.stop_ids)
             yield Turn(prompt, answer + (closing or self.stop_ids), restarts=True)
 
 

@@ -1,0 +1,68 @@
+"""How a chat template sets reasoning apart, and whether its cue has opened or closed that block already."""
+
+import re
+from typing import Any
+
+from zerotune.data.rows import Message
+from zerotune.data.templates.dialect import ANSWER, CALL, QUESTION, THOUGHT, TOOL_USE, Dialect
+from zerotune.data.templates.rewriting import THINK_CLOSING, THINK_OPENING
+
+OPENING_TAG, CLOSING_TAG = THINK_OPENING.strip(), THINK_CLOSING.strip()
+TYPED_BLOCK = re.compile(rf"\s*{OPENING_TAG}(.*?){CLOSING_TAG}\s*", re.DOTALL)
+# What templates call the variable that turns thinking on.
+SWITCHES: tuple[dict[str, Any], ...] = ({"enable_thinking": True}, {"thinking": True})
+
+
+class Thinking:
+    def __init__(self, dialect: Dialect, cue: str, header: str) -> None:
+        """`cue` and `header` follow a question: in a prompt, and before a finished answer's text."""
+        self.opening, self.closing, self.is_own = THINK_OPENING, THINK_CLOSING, False
+        before = ""
+        for answer, tools in ((ANSWER, None), (CALL, TOOL_USE.tools)):
+            bare, full = (_after_question(dialect, [QUESTION, turn], tools) for turn in (answer, answer | THOUGHT))
+            if "THOUGHT" in full and bare.startswith(header) and full.endswith(body := bare[len(header) :]):
+                before, _, self.closing = full.removesuffix(body).partition("THOUGHT")
+                self.is_own = True
+                break
+        # A cue that has closed the block leaves no room for reasoning. Inference gives another when it wants some.
+        self.switch: dict[str, Any] = {}
+        for switch in SWITCHES:
+            if self.is_closed_by(cue):
+                self.switch, cue = switch, _after_question(dialect, [QUESTION], generation=True, **switch) or cue
+        for start in (header, cue):
+            if before.startswith(start) and before[len(start) :].strip():
+                self.opening = before[len(start) :]
+                break
+
+    def is_opened_by(self, prompt: str) -> bool:
+        return prompt[-200:].rstrip().endswith((OPENING_TAG, self.opening.strip()))
+
+    def is_closed_by(self, prompt: str) -> bool:
+        return prompt[-200:].rstrip().endswith((CLOSING_TAG, self.closing.strip() or CLOSING_TAG))
+
+    def block(self, prompt: str, reasoning: str, typed: str) -> str:
+        """What stands between `prompt` and an answer's text. `typed` is the block as the row has it, if it does."""
+        is_open = self.is_opened_by(prompt)
+        if typed and not self.is_own:
+            inner = typed.lstrip().removeprefix(OPENING_TAG)
+            return (inner.lstrip() if prompt[-1:].isspace() else inner) if is_open else typed.lstrip()
+        if is_open:
+            return reasoning + self.closing
+        return self.opening + reasoning + self.closing if reasoning else ""
+
+
+def typed_block(content: str) -> re.Match[str] | None:
+    return TYPED_BLOCK.match(content)
+
+
+def with_reasoning_apart(turn: Message) -> Message:
+    """Moves a <think> block that opens the content to where templates look for reasoning."""
+    if turn["role"] != "assistant" or not (found := typed_block(turn["content"])):
+        return turn
+    turn = turn | {"content": turn["content"][found.end() :]}
+    reasoning = "\n".join(filter(None, [turn.get("reasoning_content"), found[1].strip()]))
+    return turn | {"reasoning_content": reasoning} if reasoning else turn
+
+
+def _after_question(dialect: Dialect, messages: list[Message], tools: Any = None, **settings: Any) -> str:
+    return dialect.trial(messages, tools, **settings).rpartition("QUESTION")[2]
