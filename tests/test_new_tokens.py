@@ -98,7 +98,7 @@ def test_mistakes(tmp_path):
     for changes, words in [
         ({"chat_template": "chat.j2"}, "neither a file"),
         ({"chat_template": tmp_path / "base"}, "no chat template to take"),
-        ({"chat_template": tmp_path / "broken.jinja"}, "Expected an expression"),
+        ({"chat_template": tmp_path / "broken.jinja"}, "not valid Jinja, in line 1"),
         ({"mode": "raw"}, "--mode chat"),
         ({"train_type": "ptuning"}, "--train_type lora"),
     ]:

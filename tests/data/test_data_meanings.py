@@ -12,13 +12,24 @@ from pyarrow import feather, parquet
 from support import tiny
 from support.launch import read_rows, write_rows, zerotune
 
-from zerotune.data.reading.columns import COLUMNS
+from zerotune.config.data_options import DataOptions
+from zerotune.data.reading.columns import COLUMNS, MESSAGE_KEYS
+from zerotune.data.reading.shapes import RowReader
+from zerotune.data.rows import Conversation, Preference
+from zerotune.data.templates import template_for
 from zerotune.errors import UserError
 
 USER, ANSWER = {"role": "user", "content": "Sum?"}, {"role": "assistant", "content": "Four."}
+SYSTEM = {"role": "system", "content": "Be brief."}
 PAIR = {"question": "Sum?", "answer": "Four."}
 ASKED = "[user\nSum?]\n[assistant\n"
 ANSWERED = ASKED + "«Four.]»"
+
+SCALARS = st.sampled_from([None, "", "a", "[]", 0, 1, True, 1.5, USER, ANSWER, SYSTEM, {"name": "f"}])
+KEYS = st.sampled_from([*sorted(MESSAGE_KEYS), "human", "type", "messages", "parameters", "properties"])
+VALUES = st.recursive(
+    SCALARS, lambda inner: st.lists(inner, max_size=3) | st.dictionaries(KEYS, inner, max_size=3), max_leaves=6
+)
 
 
 def fault(name, line):
@@ -66,6 +77,24 @@ def shown(model, file_of, tokenizer):
         ({"messages": [USER, ANSWER | {"masked": True}, USER, ANSWER]}, [f"{ASKED}Four.]\n{ANSWERED}"]),
         ({"messages": [USER], "response": "Four."}, [ANSWERED]),
         ({"messages": [ANSWER]}, ["«Four.</s>»"]),
+        ([USER, ANSWER], [ANSWERED]),
+        ({"messages": [USER | {"weight": 1}, ANSWER], "role": "doctor", "images": "[]"}, [ANSWERED]),
+        (
+            {"conversation": [{"human": "Sum?", "bot": "Four.", "loss": 0}, {"input": "Sum?", "output": "Four."}]},
+            [f"{ASKED}Four.]\n{ANSWERED}"],
+        ),
+        ({"prompt": [SYSTEM, USER], "completion": [USER, ANSWER]}, ["[system\nBe brief.]\n" + ANSWERED]),
+        (
+            {"prompt": [SYSTEM, USER], "chosen": [USER, ANSWER], "rejected": [USER, ANSWER]},
+            ["[system\nBe brief.]\n" + ANSWERED] * 2,
+        ),
+        ({"context": [USER], "chosen": "Four.", "rejected": "Four."}, [ANSWERED] * 2),
+        (
+            {"messages": [USER, ANSWER], "documents": [{"title": "A", "text": "B."}]},
+            [ANSWERED.replace("Sum?", "A\nB.\n\nSum?")],
+        ),
+        (PAIR | {"context": "Sum"}, [ANSWERED.replace("Sum?", "Sum\n\nSum?")]),
+        (PAIR | {"choices": ["A) S", "B) u"]}, [ANSWERED.replace("Sum?", "Sum?\nA) S\nB) u")]),
         ({"query": "Sum?", "response": "Four.", "rejected_response": "No."}, [ANSWERED, ASKED + "«No.]»"]),
         (
             {"messages": [USER, ANSWER], "rejected_messages": [USER, ANSWER | {"content": "No."}]},
@@ -100,7 +129,7 @@ def test_calls_in_messages_of_their_own_are_one_turn(shown):
 
 @pytest.mark.parametrize("mark", [{"label": False}, {"kto_tag": "false"}, {"label": 0}, {"weight": 0.0}])
 def test_a_bad_answer_is_never_imitated(model, file_of, shown, mark):
-    rows = [PAIR | {"answer": "Five."} | mark, PAIR]
+    rows = [PAIR | {"answer": "Five."} | mark, PAIR, {"messages": [ANSWER | {"weight": 0}]}]
     assert shown(*rows) == [ANSWERED]
     assert "1 dropped as marked bad" in str(prepare(model, train_path=file_of(*rows)).steps.sources[0].tally)
 
@@ -113,10 +142,13 @@ def test_a_bad_answer_is_never_imitated(model, file_of, shown, mark):
         ({"message_id": "a", "text": "How?", "replies": [{"text": "So."}]}, "replies", "messages"),
         ({"text": "Fine film.", "label": 1}, "label", "--text_key"),
         ({"text": "Long.", "summary": "Short."}, "summary", "--answer_key"),
+        (PAIR | {"text": "A document to add up."}, "text", "--prompt_format"),
+        (PAIR | {"system": "Be brief.", "system_prompt": "Be long."}, "system_prompt", "differ"),
+        ({"messages": [USER, ANSWER], "input": "1 and 3"}, "input", "--prompt_format"),
         (PAIR | {"label": "sums"}, "label", "true or false"),
         (PAIR | {"solution": "Add: four."}, "solution", "--answer_key"),
         (PAIR | {"prompt": "Other?"}, "prompt", "--prompt_key"),
-        (PAIR | {"choices": ["a", "b"], "answer": 1}, "choices", "--prompt_format"),
+        (PAIR | {"choices": ["1", "2"], "answer": 1}, "choices", "--prompt_format"),
         (PAIR | {"reflection": "It is wrong."}, "reflection", "--answer_format"),
         (PAIR | {"reasoning": "on"}, "reasoning", "switch"),
         (PAIR | {"chosen": "Other."}, "chosen", "--answer_key"),
@@ -142,6 +174,24 @@ def test_no_known_column_is_passed_over_in_silence(model, file_of, name):
         return
     [plain] = prepare(model, train_path=file_of(PAIR)).steps.sources
     assert source.fingerprint != plain.fingerprint or name in source.tally.unused_columns
+
+
+@given(
+    st.dictionaries(
+        st.sampled_from(sorted({meaning: name for name, meaning in COLUMNS.items()}.values())), VALUES, max_size=4
+    ),
+    st.booleans(),
+)
+@settings(max_examples=400, deadline=None)
+def test_any_values_in_known_columns_give_a_row_or_a_message(tokenizer, record, needs_answers):
+    try:
+        row = RowReader(DataOptions(mode="chat"), needs_answers)(record)
+        if isinstance(row, Preference):
+            row = row.prompt.with_answer(row.chosen)
+        if isinstance(row, Conversation) and row.answers:
+            assert len(list(template_for("chat", tokenizer).turns(row))) == len(row.answers)
+    except UserError as error:
+        assert str(error).endswith((".", "?"))
 
 
 def test_formats_fill_in_names_only(model, file_of, shown):
@@ -182,7 +232,7 @@ def test_train_plan_and_inspect_report_the_same(tokenizer, tmp_path, file_of):
             assert words in done.out + done.err
 
 
-ARGUMENTS = {"days": st.integers(-9, 9), "exact": st.booleans(), "port": st.text('aé "\n', max_size=4)}
+ARGUMENTS = {"days": st.integers(-9, 9) | st.just(1.5), "exact": st.booleans(), "port": st.text('aé "\n', max_size=4)}
 ARGUMENTS["stops"] = st.lists(st.fixed_dictionaries({"at": st.integers(0, 9)}), max_size=2)
 
 
@@ -222,7 +272,10 @@ def test_json_parquet_and_arrow_give_the_same_tokens(model, tmp_path):
         features = datasets.Features({name: datasets.List(datasets.Json()) for name in ("messages", "tools")})
         datasets.Dataset.from_list(rows, features=features).to_parquet(tmp_path / "as-json.parquet")
         expected = examples(model, train_path=write_rows(tmp_path / "a.jsonl", rows))
-        for name in ("a.parquet", "a.arrow", "exported.jsonl", "as-json.parquet"):
+        names = ["a.parquet", "a.arrow", "as-json.parquet"]
+        if "1.5" not in json.dumps(rows):  # An export writes 1 as 1.0 then, and JSON's values stay as typed.
+            names.append("exported.jsonl")
+        for name in names:
             assert examples(model, train_path=tmp_path / name) == expected, name
 
     agree()

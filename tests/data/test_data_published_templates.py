@@ -64,6 +64,7 @@ CONVERSATIONS = {
     "multi-turn": [say("system", "rule"), ASK, ONE, AGAIN, TWO],
     "reasoning": [ASK, ONE | thinking("first"), AGAIN, TWO | thinking("second")],
     "typed reasoning": [ASK, ONE | {"content": "<think>\nzqfirst.\n</think>\n\nzqone."}, AGAIN, TWO],
+    "unopened reasoning": [ASK, ONE | {"content": "zqfirst.\n</think>\n\nzqone."}],
     "tool": [ASK, calling("north"), result("north"), ONE, AGAIN, TWO],
     "tool with text": [ASK, calling("north", content="zqwait."), result("north"), ONE],
     "tool with reasoning": [ASK, calling("north", **thinking("first")), result("north"), ONE | thinking("second")],
@@ -133,7 +134,7 @@ def check(template, kind):
         if can_express and not (kind == "typed reasoning" and place > 1):
             assert prompt in prompts
         finished = reference(tokenizer, messages[: place + 1], tools)
-        if can_express and kind != "typed reasoning" and finished.startswith(prompt):
+        if can_express and kind not in ("typed reasoning", "unopened reasoning") and finished.startswith(prompt):
             rest = finished[len(prompt) :]
             if words_of(messages[place]) <= words_of(rest):
                 assert rest.startswith(label) or label.startswith(rest)

@@ -185,6 +185,7 @@ def test_questions_have_the_answer_as_typed(model, file_of, encode):
 def test_prompts_for_generation_need_no_answers(model, file_of, encode):
     rows = [{"instruction": "Why?"}, {"question": "Why?", "answer": None}, {"question": "Why?", "answer": "So."}]
     rows += [{"messages": [USER]}, {"messages": [USER, ASSISTANT]}, {"text": "Why?"}]
+    rows += [{"prompt": "Why?", "chosen": "So.", "rejected": None}, {"messages": [USER], "rejected_response": "No."}]
     found = list(read_prompts(ModelSource.find(ModelOptions(str(model))), DataOptions(), file_of(*rows)))
     assert [(record, ids) for _, record, ids in found] == [(row, encode(ASKED)) for row in rows]
 

@@ -1,5 +1,6 @@
 """Keys and values as a person reads them."""
 
+import functools
 import json
 import math
 from typing import Any
@@ -10,6 +11,7 @@ FLAGS = dict.fromkeys(("true", "1", "1.0", "yes", "on", "good"), True)
 FLAGS |= dict.fromkeys(("false", "0", "0.0", "no", "off", "bad"), False)
 
 
+@functools.lru_cache(1024)
 def normal(key: str) -> str:
     return key.strip().strip("\"'").lower()
 
@@ -22,7 +24,7 @@ def by_normal_key(record: dict[str, Any]) -> dict[str, Any]:
 
 
 def is_empty(value: Any) -> bool:
-    return value is None or value in ("", [], {})
+    return value is None or value in ("", [], {}) or (isinstance(value, float) and math.isnan(value))
 
 
 def or_ignore(key: str) -> str:
@@ -45,13 +47,13 @@ def text_of(value: Any, key: str) -> str | None:
     return json.dumps(value) if isinstance(value, bool) else str(value)
 
 
-def lines_of(value: Any, key: str, separator: str = "\n") -> str | None:
+def lines_of(value: Any, key: str) -> str | None:
     """Like `text_of`, but a list of texts is joined."""
     if isinstance(value, list):
-        return separator.join(text_of(entry, key) or "" for entry in value)
+        return "\n".join(text_of(entry, key) or "" for entry in value)
     return text_of(value, key)
 
 
 def flag_of(value: Any) -> bool | None:
     """None for a value that is neither a yes nor a no."""
-    return FLAGS.get(normal(str(value))) if isinstance(value, str | int | float) else None
+    return FLAGS.get(str(value).strip().lower()) if isinstance(value, str | int | float) else None

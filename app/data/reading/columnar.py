@@ -42,6 +42,8 @@ def columnar_records(path: Path) -> Iterator[Record]:
 
 
 def _rows(path: Path, rows_at_once: int) -> Iterator[dict[str, Any]]:
+    from pyarrow import types
+
     with path.open("rb") as file:
         batches = _batches(file, rows_at_once)
         while True:
@@ -50,7 +52,7 @@ def _rows(path: Path, rows_at_once: int) -> Iterator[dict[str, Any]]:
                     return
                 rows = batch.to_pylist()
             for column in batch.schema:
-                if convert := _converter(column.type):
+                if not types.is_floating(column.type) and (convert := _converter(column.type)):
                     for row in rows:
                         row[column.name] = convert(row[column.name])
             yield from rows
@@ -92,6 +94,8 @@ def _converter(kind: Any) -> Callable[[Any], Any] | None:
 
     if getattr(kind, "extension_name", None) == "arrow.json":
         return lambda text: text and decode(text.strip())[0]
+    if types.is_floating(kind):  # One fraction in a column has made fractions of all its whole numbers.
+        return lambda number: int(number) if number is not None and number.is_integer() else number
     if types.is_struct(kind):  # Each object has the keys of all others in its column, as nulls.
         members = {member.name: _converter(member.type) or _unchanged for member in kind}
         return lambda cell: cell and {key: members[key](value) for key, value in cell.items() if value is not None}

@@ -42,12 +42,14 @@ COLUMNS = _by_name(
         "attention mask": "attention_mask",
         "loss mask": "completion_mask assistant_masks loss_mask",
         "packed lengths": "seq_lengths",
-        "tree": "replies message_tree_id role",
+        "tree": "replies message_tree_id",
+        "speaker": "role",
         "media": MEDIA,
     }
 )
 # These say nothing about a prompt.
 OF_ANSWERS = {"answer", "summary", "reasoning", "critique", "steps", "verdict", "weight", "token labels"}
+OF_ANSWERS |= {"is learnt", "is masked", "partial mask"}
 
 # For a filled column that its row has no use for: why that matters, and what to do besides leaving it out.
 REFUSALS = {
@@ -72,8 +74,8 @@ MESSAGE_KEYS = _by_name(
         "call id": "tool_call_id",
         "tools": "tools",
         "reasoning": f"{REASONING} tool_plan",
-        "is learnt": "weight loss train training trainable loss_weight loss_scale loss_mask step_loss_mask",
-        "is masked": "masked",
+        "is learnt": "weight loss train training trainable loss_weight loss_scale loss_mask step_loss_mask label",
+        "is masked": "masked mask",
         "partial mask": "train_detail training_detail",
         "foreign form": "function_calls functions tool_responses channel recipient",
         "media": MEDIA,
@@ -95,7 +97,8 @@ ROLES = _by_name(
     }
 )
 # A round is a question and its answer in one object, under these keys or under the roles' names.
-ROUND_KEYS = ROLES | {"input": "user", "output": "assistant"}
+ROUND_KEYS = {name: role for name, role in ROLES.items() if role not in ("call", "tool")}
+ROUND_KEYS |= {"input": "user", "output": "assistant"}
 
 # The types of the parts that a message's content can be a list of.
 PARTS = _by_name(

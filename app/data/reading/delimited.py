@@ -13,6 +13,7 @@ from zerotune.errors import UserError
 SEPARATORS = ",\t;|"
 LINES_ABOVE_HEADER = 20
 MOST_TOP_CHARACTERS = 1 << 20
+LONGEST_HEADER = 100_000
 QUOTED = re.compile(r'"[^"]*(?:"|$)')
 
 # How many of these names are known columns; 0 unless they make a row shape.
@@ -65,7 +66,9 @@ def delimited_records(file: TextIO, path: Path, usual_separator: str, strength: 
 def header_separator(line: str, strength: HeaderStrength) -> str | None:
     """For a file whose name does not say that it is a table. A sentence may well hold one known word."""
     for separator in SEPARATORS:
-        if separator in line and strength(_cells(line, separator)) >= (1 if separator == "\t" else 2):
+        names = _cells(line, separator)
+        is_tabbed = separator == "\t" and len(names) > 1 and all(name.strip().isidentifier() for name in names)
+        if strength(names) >= (1 if is_tabbed else 2):
             return separator
     return None
 
@@ -80,7 +83,7 @@ def _top(lines: Iterator[str]) -> list[str]:
 
 
 def _cells(line: str, separator: str) -> list[str]:
-    return next(csv.reader([line[: csv.field_size_limit()]], delimiter=separator), [])
+    return next(csv.reader([line[:LONGEST_HEADER]], delimiter=separator), [])
 
 
 def _find_header(lines: list[str], usual_separator: str, strength: HeaderStrength) -> tuple[int, str]:
@@ -99,6 +102,8 @@ def _find_header(lines: list[str], usual_separator: str, strength: HeaderStrengt
 def _are_rows(lines: list[str], separator: str, width: int) -> bool:
     """Whether a stray quote has joined these lines. Prose has commas too, but with a space after them."""
     if width < 2 or not all(line.count(separator) == width - 1 and line.partition(separator)[0] for line in lines):
+        return False
+    if lines[0].count('"') > 1:  # Whoever wrote this knows how to quote.
         return False
     return separator == "\t" or (len(lines) > 2 and not any(f"{separator} " in line for line in lines))
 

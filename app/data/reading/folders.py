@@ -6,14 +6,15 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from zerotune.data.reading.files import FORMATS, ending
+from zerotune.data.reading.files import ending
 from zerotune.data.reading.records import reading
 from zerotune.errors import UserError
 
 # What lies beside a dataset to describe it, and what the `datasets` library derives from it.
-NOT_ROWS = re.compile(r"(readme|licen[sc]e)\.txt|(dataset_infos?|dataset_dict|state)\.json|cache-\w+\.arrow")
+NOT_ROWS = re.compile(r"(readme|licen[sc]e).*\.txt|(dataset_infos?|dataset_dict|state)\.json|cache-\w+\.arrow")
 # These may well hold rows, so passing over them could lose some.
-UNREADABLE = {".zip", ".tar", ".tgz", ".7z", ".rar", ".xls", ".xlsx", ".ods", ".orc", ".avro", ".pkl", ".db", ".sqlite"}
+UNREADABLE = {".zip", ".tar", ".tgz", ".7z", ".rar", ".gz", ".bz2", ".xz", ".zst", ".zstd", ".lz4", ".br"}
+UNREADABLE |= {".xls", ".xlsx", ".ods", ".orc", ".avro", ".pkl", ".db", ".sqlite"}
 
 
 class Listing(NamedTuple):
@@ -22,7 +23,7 @@ class Listing(NamedTuple):
 
 
 def walk(folder: Path) -> Iterator[Path]:
-    """Every file at any depth, through links too. No folder is visited twice, and no hidden one."""
+    """Every file at any depth, through links too. No folder is visited twice. A hidden one is only named."""
     waiting, seen = [folder], set[Path]()
     while waiting:
         if (real := (current := waiting.pop()).resolve()) in seen:
@@ -30,7 +31,7 @@ def walk(folder: Path) -> Iterator[Path]:
         seen.add(real)
         with reading(current):
             entries = sorted(current.iterdir(), reverse=True)
-        yield from (entry for entry in entries if not entry.is_dir())
+        yield from (entry for entry in entries if not entry.is_dir() or entry.name.startswith("."))
         waiting += [entry for entry in entries if entry.is_dir() and not entry.name.startswith(".")]
 
 
@@ -46,7 +47,7 @@ def sort_out(paths: Iterable[Path]) -> Listing:
     for path in sorted(paths):
         name = path.name.lower()
         if name.startswith("."):
-            if ending(path):
+            if ending(path) or (path.is_dir() and name not in (".git", ".cache")):
                 others.setdefault("hidden", []).append(path.name)
         elif not path.exists():
             raise UserError(f"{path} is a link to {path.readlink()}, which is not there. Mend or remove the link.")
@@ -54,7 +55,7 @@ def sort_out(paths: Iterable[Path]) -> Listing:
             others.setdefault("not rows", []).append(path.name)
         elif ending(path) and path.is_file():
             files.append(path)
-        elif not UNREADABLE.isdisjoint(suffixes := Path(name).suffixes) or not FORMATS.keys().isdisjoint(suffixes):
+        elif path.suffix.lower() in UNREADABLE:
             raise UserError(
                 f"{path} may hold rows, and is in no format that zerotune reads. Unpack it or save it as CSV or "
                 "JSON Lines. To leave it out, move it, or give a glob that matches only the other files."

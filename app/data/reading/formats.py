@@ -8,7 +8,7 @@ from zerotune.data.reading.json_text import as_typed
 from zerotune.errors import UserError
 
 PIECES = re.compile(r"\{\{|\}\}|\{[^{}]+\}|[{}]|\\\\|\\n|\\t(?![a-z])|[^{}\\]+|\\")
-# A shell passes \n on as two characters.
+# A shell passes \n on as two characters. LaTeX's \times and \text stay as they are.
 ESCAPES = {"{{": "{", "}}": "}", "\\\\": "\\", "\\n": "\n", "\\t": "\t"}
 
 
@@ -24,16 +24,16 @@ class Format:
         if not self.columns:
             raise UserError(f"{flag} names no column. Put one in braces, as in '{{question}}'.")
 
-    def filled(self, cells: dict[str, Any]) -> str | None:
-        """None if all of its columns are null."""
-        texts = {name: _as_text(cells[name], name) for name in self.columns}
+    def filled(self, cells: dict[str, Any]) -> str:
+        """A null is no text. If all columns are null, the format's own words are left out too."""
+        texts = {name: as_text(cells[name], name) for name in self.columns}
         if all(text is None for text in texts.values()):
-            return None
-        return "".join(texts[piece] or "" if is_column else piece for piece, is_column in self.pieces)
+            return ""
+        return "".join((texts[piece] or "") if is_column else piece for piece, is_column in self.pieces)
 
 
-def _as_text(value: Any, key: str) -> str | None:
+def as_text(value: Any, key: str) -> str | None:
     """A list gives a line for each entry, and an object its JSON."""
     if isinstance(value, list):
-        return "\n".join(_as_text(entry, key) or "" for entry in value)
+        return "\n".join(as_text(entry, key) or "" for entry in value)
     return text_of(as_typed(value) if isinstance(value, dict) else value, key)

@@ -10,6 +10,9 @@ from zerotune.data.reading.records import MAX_NESTING, MAX_ROW_CHARACTERS, Place
 from zerotune.errors import UserError
 
 BETWEEN_ROWS = re.compile(r"[\s\ufeff,]*")
+# A list that opens so is one conversation, not a list of rows.
+MESSAGE_LIST = re.compile(r'\[\s{0,40}\{\s{0,40}"(role|from)": ?"(system|user|human)"')
+PEEK = 128  # characters, enough for that
 READ_AHEAD = 1 << 20
 
 
@@ -100,7 +103,12 @@ def json_records(file: TextIO, path: Path) -> Iterator[Record]:
         start = BETWEEN_ROWS.match(text, at).end()  # type: ignore[union-attr]
         line, at = line + text.count("\n", at, start), start
         place = Place(path, line)
-        if text.startswith("]" if in_array else "[", at):
+        if has_more and len(text) - at < PEEK:
+            more = file.read(READ_AHEAD)
+            text, at, has_more = text[at:] + more, 0, bool(more)
+            continue
+        is_conversation = text.startswith("[", at) and MESSAGE_LIST.match(text, at)
+        if text.startswith("]" if in_array else "[", at) and not is_conversation:
             in_array, at = not in_array, at + 1
             continue
         try:
@@ -118,7 +126,7 @@ def json_records(file: TextIO, path: Path) -> Iterator[Record]:
             raise too_long(place) if has_more and is_unfinished else _not_json(place, error, at) from None
         if end - at > MAX_ROW_CHARACTERS:
             raise too_long(place)
-        yield place, record
+        yield place, {"messages": record} if is_conversation else record
         line, at = line + text.count("\n", at, end), end
 
 

@@ -42,9 +42,7 @@ def files_at(location: str, split: str) -> Listing:
         return Listing([path], [])
     if path.is_dir():
         listing = sort_out(walk(path))
-        _refuse_several_splits(
-            listing.files, path, str(path), f"Name the files, or give a glob such as '{path}/*train*'."
-        )
+        _refuse_several_splits(listing.files, path, str(path), "Name the files of one split, or give a glob in quotes.")
     elif path.exists():
         raise UserError(f"{path} is a pipe or a device, which cannot be read twice. Save its rows to a file.")
     elif re.search(r"[*?[]", path.name) or (re.search(r"[*?[]", location) and not path.parent.is_dir()):

@@ -11,7 +11,7 @@ from zerotune.data.rows import Conversation, Message, message
 from zerotune.errors import UserError, suggestion
 
 MAX_MESSAGES = 2000
-USUAL_KEYS = {"role", "content"}
+USUAL_KEYS = {keys: keys for keys in (("role", "content"), ("from", "value"))}
 
 Entry = dict[str, tuple[str, Any]]  # A message as typed: for each meaning, its key and value.
 
@@ -26,16 +26,20 @@ def read_conversation(
 ) -> Conversation:
     """`system` is for a conversation that opens without a system turn. Keys that mean nothing are added to `unused`."""
     if not isinstance(entries, list) or not all(isinstance(entry, dict) for entry in entries):
-        raise UserError(f"{key!r} must be a list of messages, each with role and content (or from and value).")
+        raise UserError(
+            f"{key!r} must be a list of messages, each with role and content (or from and value). "
+            "A list of texts can be joined with --prompt_format or --answer_format."
+        )
     if len(entries) > MAX_MESSAGES:
         raise UserError(f"{key!r} has {len(entries):,} messages, and the limit is {MAX_MESSAGES:,}. Split it.")
     messages: list[Message] = []
     learnt: list[bool] = []
+    listed = read_tools(tools) or []
     for entry in _by_meaning(entries, ignored, set() if unused is None else unused):
         found = _message(entry)
         is_learnt = _is_learnt(entry, found)
         if "tools" in entry:
-            tools = tools or entry["tools"][1]
+            listed += [tool for tool in read_tools(entry["tools"][1]) or () if tool not in listed]
         if "tool_calls" in found and messages and messages[-1]["role"] == "assistant":
             if is_learnt != learnt[-1] and (messages[-1]["content"] or "tool_calls" in messages[-1]):
                 raise UserError("a tool call and the message before it are one turn. Give both the same loss flag.")
@@ -44,42 +48,54 @@ def read_conversation(
             messages.append(found)
             learnt.append(is_learnt)
     link_results_to_calls(messages)
-    if tools := read_tools(tools):
-        drop_foreign_arguments(messages, tools)
+    if listed:
+        drop_foreign_arguments(messages, listed)
     added = [message("system", system)] if system and not (messages and messages[0]["role"] == "system") else []
     # A greeting that opens the conversation answers nothing.
     answers = [place + len(added) for place in range(1, len(messages)) if learnt[place]]
-    return Conversation(added + messages, answers, tools)
+    return Conversation(added + messages, answers, listed or None)
+
+
+def is_message(value: Any) -> bool:
+    return isinstance(value, dict) and any(MESSAGE_KEYS.get(key) == "role" for key in value)
 
 
 def _by_meaning(entries: list[dict[str, Any]], ignored: Collection[str], unused: set[str]) -> Iterator[Entry]:
     for typed in entries:
-        if typed.keys() == USUAL_KEYS:
-            yield {"role": ("role", typed["role"]), "content": ("content", typed["content"])}
-            continue
-        values = by_normal_key(typed)
-        entry: Entry = {}
-        for key, meaning in MESSAGE_KEYS.items():
-            is_open = meaning not in entry or is_empty(entry[meaning][1])
-            if is_open and values.get(key) is not None and (key not in ignored or meaning in ("role", "content")):
-                entry[meaning] = (key, values[key])
-        others = [key for key, value in values.items() if key not in MESSAGE_KEYS and value is not None]
-        if "role" not in entry and (speakers := [key for key in others if key in ROUND_KEYS]):
-            for role in ("system", "user", "assistant"):
-                for key in (key for key in speakers if ROUND_KEYS[key] == role):
-                    yield {"role": (key, role), "content": (key, values[key])}
-            continue
-        has_content = any(MESSAGE_KEYS.get(key) in ("content", "calls") for key in values)
-        if "role" not in entry or (others and not has_content):
-            raise UserError(
-                f"a message has the keys {', '.join(values)}. It needs role and content, or from and value."
-            )
-        for meaning in MESSAGE_REFUSALS.keys() & entry.keys():
-            key, value = entry[meaning]
-            if not is_empty(value):
-                raise UserError(f"a message's key {key!r} {MESSAGE_REFUSALS[meaning]}, {or_ignore(key)}")
-        unused.update(f"{key} (in messages)" for key in (*others, *filter(values.__contains__, ignored)))
-        yield entry
+        if (usual := USUAL_KEYS.get(tuple(typed))) and typed[usual[0]] is not None:
+            yield {"role": (usual[0], typed[usual[0]]), "content": (usual[1], typed[usual[1]])}
+        else:
+            for values in _messages_in(by_normal_key(typed)):
+                yield _entry(values, ignored, unused)
+
+
+def _messages_in(values: dict[str, Any]) -> list[dict[str, Any]]:
+    """A round's other keys, such as a loss flag, are those of its last message."""
+    speakers = {key: ROUND_KEYS[key] for key in values if key in ROUND_KEYS and values[key] is not None}
+    if is_message(values) or not speakers:
+        return [values]
+    roles = ("system", "user", "assistant")
+    messages = [message(role, values[key]) for role in roles for key in speakers if speakers[key] == role]
+    others = {key: value for key, value in values.items() if key not in ROUND_KEYS}
+    return [*messages[:-1], others | messages[-1]]
+
+
+def _entry(values: dict[str, Any], ignored: Collection[str], unused: set[str]) -> Entry:
+    entry: Entry = {}
+    for key in filter(values.__contains__, MESSAGE_KEYS):
+        meaning = MESSAGE_KEYS[key]
+        is_wanted = values[key] is not None and (key not in ignored or meaning in ("role", "content"))
+        if is_wanted and (meaning not in entry or is_empty(entry[meaning][1])):
+            entry[meaning] = (key, values[key])
+    others = [key for key, value in values.items() if key not in MESSAGE_KEYS and value is not None]
+    has_content = any(MESSAGE_KEYS.get(key) in ("content", "calls") for key in values)
+    if "role" not in entry or (others and not has_content):
+        raise UserError(f"a message has the keys {', '.join(values)}. It needs role and content, or from and value.")
+    for meaning, (key, value) in entry.items():
+        if meaning in MESSAGE_REFUSALS and not is_empty(value):
+            raise UserError(f"a message's key {key!r} {MESSAGE_REFUSALS[meaning]}, {or_ignore(key)}")
+    unused.update(f"{key} (in messages)" for key in (*others, *filter(values.__contains__, ignored)))
+    return entry
 
 
 def _message(entry: Entry) -> Message:
@@ -108,7 +124,9 @@ def _message(entry: Entry) -> Message:
 
 
 def _is_part(part: Any) -> bool:
-    return isinstance(part, dict) and part.get("type", "text") in tuple(PARTS) and _text_in(part) is not None
+    if not isinstance(part, dict) or any(MESSAGE_KEYS.get(key) == "media" and part[key] for key in part):
+        return False
+    return str(part.get("type") or "text") in PARTS and _text_in(part) is not None
 
 
 def _text_in(part: dict[str, Any]) -> Any:
@@ -120,7 +138,7 @@ def _from_parts(role: str, parts: list[dict[str, Any]]) -> Message:
     for part in parts:
         if any(MESSAGE_KEYS.get(key) == "is learnt" and flag_of(value) is False for key, value in part.items()):
             raise UserError(f"a flag in a message's content {MESSAGE_REFUSALS['partial mask']}.")
-        meaning = PARTS[part.get("type", "text")]
+        meaning = PARTS[part.get("type") or "text"]
         if meaning == "calls":
             found["tool_calls"] = found.get("tool_calls", []) + read_calls(_text_in(part), "tool_call")
         elif text := text_of(_text_in(part), "text"):
@@ -142,7 +160,7 @@ def _is_learnt(entry: Entry, found: Message) -> bool:
             )
         if flag == (meaning == "is masked"):
             return False
-        if found["role"] != "assistant" and meaning == "is learnt":
+        if found["role"] != "assistant" and meaning == "is learnt" and key != "weight":  # A weight of 1 is the default.
             raise UserError(
                 f"{key!r} asks to learn a {found['role']} message, and only the assistant's are learnt. "
                 f"Make it 0 there, {or_ignore(key)}"

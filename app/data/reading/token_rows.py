@@ -9,8 +9,11 @@ from zerotune.errors import UserError
 
 def read_tokens(cells: Cells, is_aligned: bool) -> Tokens:
     """Labels that are not aligned are a decoder's target."""
-    ids = next(iter(_columns(cells, "token ids")), [])
-    labels = next(iter(_columns(cells, "token labels", len(ids) if is_aligned else None)), ids if is_aligned else [])
+    [ids] = _columns(cells, "token ids") or [[]]
+    if is_aligned:
+        [labels] = _columns(cells, "token labels", len(ids)) or [ids]
+    else:
+        [labels] = _columns(cells, "token labels") or [[]]
     for mask in _columns(cells, "loss mask", len(labels)):
         labels = [label if is_learnt else UNLABELLED for label, is_learnt in zip(labels, mask, strict=True)]
     for mask in _columns(cells, "attention mask", len(ids)):

@@ -57,10 +57,10 @@ def _without_nulls(schema: Any) -> Any:
 
 def drop_foreign_arguments(messages: list[Message], tools: list[dict[str, Any]]) -> None:
     """A file that was once a table gives each call the other tools' arguments, as nulls."""
-    schemas = {tool["function"]["name"]: tool["function"].get("parameters") for tool in tools if "function" in tool}
+    schemas = {tool["function"]["name"]: tool["function"].get("parameters") for tool in tools}
     for call in (call["function"] for turn in messages for call in turn.get("tool_calls", ())):
-        if isinstance(schema := schemas.get(call["name"]), dict):
-            own = schema.get("properties") or schema
+        schema = schemas.get(call["name"])
+        if isinstance(schema, dict) and isinstance(own := schema.get("properties", schema), dict):
             arguments = call["arguments"].items()
             call["arguments"] = {name: value for name, value in arguments if value is not None or name in own}
 

@@ -6,6 +6,8 @@ import re
 from collections.abc import Callable
 from typing import Any
 
+import jinja2
+
 from zerotune.data.reading.json_text import as_json
 from zerotune.data.reading.messages import read_conversation
 from zerotune.data.rows import Conversation, Message, message
@@ -30,12 +32,16 @@ OTHER_REASONING_KEYS = ("thinking", "reasoning", "tool_plan")
 # A template that tells today's date would make other tokens on the day a run resumes.
 FIXED_DATE = datetime.datetime(2024, 7, 26)
 
+REMEDY = "Mend the row, or choose another template with --chat_template."
+
 Spelling = Callable[[Message], Message]
 
 
 class Dialect:
     def __init__(self, tokenizer: Any) -> None:
-        self.tokenizer = tokenizer
+        from transformers.utils.chat_template_utils import render_jinja_template
+
+        self.tokenizer, self._render_jinja = tokenizer, render_jinja_template
         try:
             self.sources = [
                 _with_fixed_date(tokenizer.get_chat_template(tools=tools)) for tools in (None, TOOL_USE.tools)
@@ -53,37 +59,38 @@ class Dialect:
         self._learn_tools()
         self.writes_reasoning = self._learn_reasoning()
 
-    def render(self, messages: list[Message], tools: Any = None, generation: bool = False, **variables: Any) -> str:
-        from transformers.utils.chat_template_utils import render_jinja_template
-
+    def render(
+        self, messages: list[Message], tools: Any = None, generation: bool = False, variables: Any = None
+    ) -> str:
         for spelling in reversed(self.spellings):
             messages = list(map(spelling, messages))
         try:
-            texts, _ = render_jinja_template(
+            texts, _ = self._render_jinja(
                 [messages],
                 tools=tools,
                 chat_template=self.sources[bool(tools)],
                 add_generation_prompt=generation,
-                **self.variables | variables,
+                **self.variables | (variables or {}),
             )
-        except Exception as error:  # A template is a program, and can fail as any does.
+        except jinja2.TemplateSyntaxError as error:
             raise UserError(
-                f"the chat template refuses these messages: {str(error).rstrip('.')}. "
-                "Mend the row, or choose another template with --chat_template."
+                f"The chat template is not valid Jinja, in line {error.lineno}: {error.message}. Mend it."
             ) from None
+        except Exception as error:  # A template is a program, and can fail as any does.
+            raise UserError(f"the chat template refuses these messages: {str(error).rstrip('.')}. {REMEDY}") from None
         return str(texts[0])
 
     def adapt(self, conversation: Conversation) -> Conversation:
-        variables = conversation.variables
+        """Its template variables may be lost."""
         for rewrite in self.rewrites:
             conversation = rewrite(conversation)
-        return conversation._replace(variables=variables)
+        return conversation
 
-    def trial(self, messages: list[Message], tools: Any = None, generation: bool = False, **variables: Any) -> str:
+    def trial(self, messages: list[Message], tools: Any = None, generation: bool = False, variables: Any = None) -> str:
         """The rendering, or nothing if the template refuses."""
         try:
             adapted = self.adapt(Conversation(messages, [], tools))
-            return self.render(adapted.messages, adapted.tools, generation, **variables)
+            return self.render(adapted.messages, adapted.tools, generation, variables)
         except UserError:
             return ""
 

@@ -25,6 +25,8 @@ def tools_as_text(conversation: Conversation) -> Conversation:
 
 
 def calls_as_text(conversation: Conversation) -> Conversation:
+    if not any("tool_calls" in turn for turn in conversation.messages):
+        return conversation
     messages = [
         without(turn, "tool_calls") | {"content": plain_text(turn)} if "tool_calls" in turn else turn
         for turn in conversation.messages

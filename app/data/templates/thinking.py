@@ -8,7 +8,8 @@ from zerotune.data.templates.dialect import ANSWER, CALL, QUESTION, THOUGHT, TOO
 from zerotune.data.templates.rewriting import THINK_CLOSING, THINK_OPENING
 
 OPENING_TAG, CLOSING_TAG = THINK_OPENING.strip(), THINK_CLOSING.strip()
-TYPED_BLOCK = re.compile(rf"\s*{OPENING_TAG}(.*?){CLOSING_TAG}\s*", re.DOTALL)
+# A model whose prompt opened the block writes only its closing tag, and people keep such answers as they are.
+TYPED_BLOCK = re.compile(rf"(?:\s*{OPENING_TAG}|(?!.*{OPENING_TAG}))(.*?){CLOSING_TAG}\s*", re.DOTALL)
 # What templates call the variable that turns thinking on.
 SWITCHES: tuple[dict[str, Any], ...] = ({"enable_thinking": True}, {"thinking": True})
 
@@ -26,9 +27,12 @@ class Thinking:
                 break
         # A cue that has closed the block leaves no room for reasoning. Inference gives another when it wants some.
         self.switch: dict[str, Any] = {}
-        for switch in SWITCHES:
-            if self.is_closed_by(cue):
-                self.switch, cue = switch, _after_question(dialect, [QUESTION], generation=True, **switch) or cue
+        if self.is_closed_by(cue):
+            for switch in SWITCHES:
+                switched = _after_question(dialect, [QUESTION], generation=True, variables=switch)
+                if switched and not self.is_closed_by(switched):
+                    self.switch, cue = switch, switched
+                    break
         for start in (header, cue):
             if before.startswith(start) and before[len(start) :].strip():
                 self.opening = before[len(start) :]
@@ -52,7 +56,7 @@ class Thinking:
 
 
 def typed_block(content: str) -> re.Match[str] | None:
-    return TYPED_BLOCK.match(content)
+    return TYPED_BLOCK.match(content) if CLOSING_TAG in content else None
 
 
 def with_reasoning_apart(turn: Message) -> Message:
