@@ -36,7 +36,8 @@ def test_the_update_is_the_plain_one_across_a_resume_from_zero3(tmp_path, is_tie
     model.resize_token_embeddings(len(after), mean_resizing=False)
     for table in (model.get_input_embeddings(), model.get_output_embeddings()):
         for token in NEW:
-            table.weight.data[after.convert_tokens_to_ids(token)] = table.weight.data[before.encode(token)].mean(0)
+            pieces = before.encode("</s>\n" if token == "<|end|>" else token)
+            table.weight.data[after.convert_tokens_to_ids(token)] = table.weight.data[pieces].mean(0)
     rows = []
     for row in ROWS:
         prompt = after.encode(f"<|user|>{row['prompt']}<|end|><|assistant|>")
@@ -79,6 +80,20 @@ def test_eval_repeats_a_preference_runs_score(tmp_path):
     found = zerotune("eval", config=tmp_path / "out/config.yaml", model_name_or_path=tmp_path / "out", json=True)
     expected = read_rows((tmp_path / "out/eval.jsonl").read_text())[-1]
     assert json.loads(found.succeeded().out)["loss"] == pytest.approx(expected["loss"], rel=1e-4)
+
+
+def test_a_marker_starts_anew_only_if_pre_training_never_saw_it(tmp_path):
+    options = options_for(tmp_path) | {"chat_template": "chatml", "add_tokens": None, "train_type": "all"}
+    model, tokenizer = (auto.from_pretrained(tmp_path / "base") for auto in (AutoModelForCausalLM, AutoTokenizer))
+    start, end = tokenizer.convert_tokens_to_ids(["<|im_start|>", "<|im_end|>"])
+    head = model.lm_head.weight.data
+    head[end] = 0
+    model.save_pretrained(tmp_path / "base")
+    zerotune("train", **options, max_steps=1, learning_rate=1e-9, precision="fp32").succeeded()
+    found = AutoModelForCausalLM.from_pretrained(tmp_path / "out/final").lm_head.weight.data
+    torch.testing.assert_close(
+        found[[start, end]], torch.stack([head[start], head[tokenizer.encode("</s>\n")].mean(0)])
+    )
 
 
 def test_a_models_template_brings_its_tokens(tmp_path):

@@ -19,6 +19,7 @@ from zerotune.engine.references import measure_margins
 from zerotune.errors import UserError, cause_and_remedy
 from zerotune.models.source import NOTES_FILE, ModelSource
 from zerotune.models.tuning import as_saved
+from zerotune.models.vocabulary import stored_row_starts
 from zerotune.objectives.preference import PreferenceObjective
 
 
@@ -111,8 +112,8 @@ def _plan_reference(job: Job, start: str, file: DsFile, given: Values) -> Job:
             f"If it has moved, name it with --reference_model. {error}"
         ) from None
     ranks.say(f"Reference: {source}")
-    new_tokens = {int(token): ids for token, ids in recorded.get("new_tokens", {}).items()}
-    source = replace(source, tokenizer=trained.tokenizer).with_room_for(new_tokens)  # It must read the same tokens.
+    # It must read the same tokens.
+    source = replace(source, tokenizer=trained.tokenizer).with_room_for(stored_row_starts(recorded))
     if not is_named and recorded.get("checksums", source.checksums) != source.checksums:
         raise UserError(
             f"The weights in {start} are no longer those that training began with, so they are not its reference. "

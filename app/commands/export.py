@@ -19,7 +19,7 @@ from zerotune.models.source import NOTES_FILE, ModelSource
 from zerotune.models.tuning import merged
 from zerotune.models.writing import companion_files, is_finite, saved_tensors, write_model
 
-ADAPTER_NOTES = {"format", "base_fingerprint", "base_checksum", "load_in_4bit", "new_tokens"}
+ADAPTER_NOTES = {"format", "base_fingerprint", "base_checksum", "load_in_4bit", "row_starts"}
 CHATGLM_CODE = ("configuration_chatglm.py", "modeling_chatglm.py", "tokenization_chatglm.py", "quantization.py")
 
 

@@ -278,9 +278,9 @@ def _notes(job: Job) -> dict[str, Any]:
         notes |= {"mode": job.data.template.mode, "system_prompt": options.data.system_prompt}
     if tuning.train_type in ("lora", "ptuning"):
         notes |= {"base_checksum": source.checksums[0], "load_in_4bit": tuning.load_in_4bit}
-        notes["new_tokens"] = source.new_tokens
+        notes["row_starts"] = source.row_starts
     if options.data.objective == "dpo":  # What it takes to make the reference again.
         notes["reference"] = {"checksums": source.checksums, "tuning": asdict(tuning), "seed": options.batch.seed}
-        notes["reference"]["new_tokens"] = source.new_tokens
+        notes["reference"]["row_starts"] = source.row_starts
         notes["dpo_beta"] = options.objectives.dpo_beta
     return notes

@@ -66,7 +66,7 @@ def load_base(
             raise UserError(
                 f"The weights of {source.base} do not fit its config: {' '.join(str(error).split())}"
             ) from None
-        if source.new_tokens:
+        if source.row_starts:
             _make_token_rows(model, source)
     problems = {"lacks": report["missing_keys"], "has another shape for": [key[0] for key in report["mismatched_keys"]]}
     for problem, names in problems.items():
@@ -87,12 +87,10 @@ def load_base(
 def _make_token_rows(model: Any, source: ModelSource) -> None:
     if source.base_vocab_size:
         model.resize_token_embeddings(source.vocab_size, mean_resizing=False)
-    head = model.get_output_embeddings()
-    weights = dict.fromkeys([model.get_input_embeddings().weight, head.weight, getattr(head, "bias", None)])
-    for weight in weights:
-        if weight is not None:
-            with gathered([weight], writing=True):
-                start_rows(weight, source.new_tokens)
+    with gathered(
+        [*model.get_input_embeddings().parameters(), *model.get_output_embeddings().parameters()], writing=True
+    ):
+        start_rows(model, source.row_starts)
 
 
 def _refuse_surplus_weights(source: ModelSource, skeleton: Any) -> None:
@@ -131,7 +129,7 @@ def _four_bits(dtype: torch.dtype) -> Any:
 
 def gathered(parameters: Iterable[Tensor], writing: bool = False) -> AbstractContextManager[Any]:
     """Makes parameters whole for a while, if ZeRO-3 has sharded them. All ranks must call this together."""
-    sharded = [parameter for parameter in parameters if hasattr(parameter, "ds_id")]
+    sharded = [parameter for parameter in dict.fromkeys(parameters) if hasattr(parameter, "ds_id")]
     if not sharded:
         return nullcontext()
     from deepspeed import zero

@@ -4,8 +4,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import peft
-import torch
-from torch import nn
 
 from zerotune.config.options import TuningOptions
 from zerotune.config.values import comma_list
@@ -14,6 +12,7 @@ from zerotune.models.files import reading
 from zerotune.models.loading import gathered
 from zerotune.models.source import ModelSource
 from zerotune.models.structure import blocks_of, name_of
+from zerotune.models.vocabulary import embedding_parameters, untrained_tokens
 
 TASKS = {"causal": "CAUSAL_LM", "seq2seq": "SEQ_2_SEQ_LM", "masked": None}
 
@@ -24,7 +23,7 @@ def load_lora(model: Any, source: ModelSource, dropout: float = 0.0) -> Any:
         config = peft.PeftConfig.from_pretrained(source.adapter)
         config.lora_dropout, config.inference_mode = dropout, False
         config.init_lora_weights = _plain_init(source, config)
-        with gathered(_embedding_parameters(model) if config.trainable_token_indices else ()):
+        with gathered(embedding_parameters(model) if config.trainable_token_indices else ()):
             adapted = peft.get_peft_model(model, config)
         if next(model.parameters()).is_meta:
             return adapted
@@ -51,9 +50,10 @@ def _plain_init(source: ModelSource, config: Any) -> bool:
 def add_lora(model: Any, source: ModelSource, options: TuningOptions, special_ids: Sequence[int]) -> Any:
     names = comma_list(options.lora_module_name)
     is_default = names in ([], ["all"], ["all-linear"])
-    with gathered(_embedding_parameters(model) if special_ids or source.given_token_ids else ()):
-        tokens = sorted({*source.given_token_ids, *_untrained_tokens(model, special_ids)})
-        holders = [model.get_input_embeddings(), model.get_output_embeddings()][: len(_embedding_parameters(model))]
+    with gathered(embedding_parameters(model) if special_ids or source.given_token_ids else ()):
+        # LoRA cannot teach a token whose embedding was never trained, so those rows train too.
+        tokens = sorted({*source.given_token_ids, *untrained_tokens(model, special_ids)})
+        holders = [model.get_input_embeddings(), model.get_output_embeddings()][: len(embedding_parameters(model))]
         config = peft.LoraConfig(
             task_type=TASKS[source.kind],
             r=options.lora_dim,
@@ -94,24 +94,3 @@ def _checked(model: Any, names: list[str]) -> list[str]:
                 f"This model has {', '.join(known)}."
             )
     return names
-
-
-def _embedding_parameters(model: Any) -> list[nn.Parameter]:
-    return list(dict.fromkeys([model.get_input_embeddings().weight, model.get_output_embeddings().weight]))
-
-
-@torch.no_grad()
-def _untrained_tokens(model: Any, special_ids: Sequence[int]) -> list[int]:
-    """Special tokens that pre-training never saw, whose rows in the head are near zero or all alike.
-
-    No adapter below the head can make such a token the likeliest, so their rows train too.
-    """
-    if not special_ids:
-        return []
-    head = model.get_output_embeddings().weight
-    norms = torch.cat([rows.float().norm(dim=1) for rows in head.split(4096)])
-    own = head[list(special_ids)].float()
-    distances = torch.cat([torch.cdist(rows.float(), own) for rows in head.split(4096)])
-    nearest_other = distances.topk(2, dim=0, largest=False).values[1]
-    is_untrained = torch.minimum(own.norm(dim=1), nearest_other) < 0.05 * norms.median()
-    return [token for token, flag in zip(special_ids, is_untrained.tolist(), strict=True) if flag]

@@ -20,7 +20,7 @@ from zerotune.models import chatglm
 from zerotune.models.files import find_file, interpreting, read_json
 from zerotune.models.integrity import refuse_changed_files, weights_checksum, weights_fingerprint
 from zerotune.models.scratch import new_config, wordpiece_tokenizer
-from zerotune.models.vocabulary import CHATML, NewTokens, add_tokens, markers_of, read_template
+from zerotune.models.vocabulary import CHATML, RowStarts, add_tokens, markers_of, read_template, stored_row_starts
 
 # Beside saved weights: how they were trained, as far as using them needs to know.
 NOTES_FILE = "zerotune.json"
@@ -40,8 +40,8 @@ class ModelSource:
     notes: dict[str, Any] = field(default_factory=dict)
     is_new: bool = False
     wants_pair_head: bool = False
-    # Tokens that the base's weights have no trained row for. `config` has room for them.
-    new_tokens: NewTokens = field(default_factory=dict)
+    # Tokens that the base's weights may have no trained row for. `config` has room for them.
+    row_starts: RowStarts = field(default_factory=dict)
     base_vocab_size: int | None = None  # where that is less than `config` says
     given_token_ids: tuple[int, ...] = ()  # of --add_tokens and --chat_template; their rows train under any method
 
@@ -67,7 +67,7 @@ class ModelSource:
             raise UserError(f"{base} is quantised. Name the model's 16-bit or 32-bit weights instead.")
         method = ADAPTER_METHODS[adapter["peft_type"]] if adapter else None
         source = cls(base, config, tokenizer, trust, name if adapter else None, method, notes)
-        return source.with_room_for({int(token): ids for token, ids in notes.get("new_tokens", {}).items()})
+        return source.with_room_for(stored_row_starts(notes))
 
     @classmethod
     def for_run(cls, options: RunOptions) -> "ModelSource":
@@ -90,16 +90,18 @@ class ModelSource:
             self.tokenizer.chat_template, owner = _find_template(name, self.trust_remote_code)
             markers = markers_of(self.tokenizer, owner) if self.tokenizer.chat_template != own else []
         tokens = [*markers, *(AddedToken(text, normalized=False) for text in options.add_tokens if text)]
-        new = add_tokens(self.tokenizer, tokens)
+        starts = add_tokens(self.tokenizer, tokens)
+        new = [start for start in starts.values() if start.is_new]
         if new and (train_type == "ptuning" or (self.adapter and train_type == "lora")):
             remedy = "Use --train_type lora" if train_type == "ptuning" else "Run zerotune export on the adapter first"
             raise UserError(f"This run could not train the rows of {len(new)} new tokens. {remedy}.")
-        ids = tuple(self.tokenizer.convert_tokens_to_ids(token.content) for token in tokens)
-        return replace(self, given_token_ids=ids).with_room_for(new)
+        # An adapter has learnt to suit the rows that it was trained with.
+        kept = {token: start for token, start in starts.items() if start.is_new or not self.adapter}
+        return replace(self, given_token_ids=tuple(starts)).with_room_for(kept)
 
-    def with_room_for(self, tokens: NewTokens) -> "ModelSource":
+    def with_room_for(self, tokens: RowStarts) -> "ModelSource":
         """Many models have spare rows already."""
-        grown = replace(self, new_tokens=self.new_tokens | tokens)
+        grown = replace(self, row_starts=self.row_starts | tokens)
         if max(tokens, default=0) < self.vocab_size:
             return grown
         config = with_vocab_size(self.config, max(tokens) + 1)

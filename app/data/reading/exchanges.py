@@ -15,6 +15,7 @@ from zerotune.errors import UserError
 
 # A shorter context may occur in a prompt by chance.
 SHORTEST_QUOTE = 40
+SETTINGS = ("system", "tools", "template variables")
 
 
 class ExchangeReader:
@@ -24,6 +25,10 @@ class ExchangeReader:
 
     def messages(self, entries: Any, key: str, cells: Cells) -> Conversation:
         """With the row's system prompt, tools and template variables."""
+        if entries == [] and cells.keys.keys().isdisjoint(SETTINGS):  # as most rows with a prompt and an answer are
+            return Conversation(
+                [message("system", self.options.system_prompt)] if self.options.system_prompt else [], []
+            )
         name, system = cells.take("system")
         system, tools = text_of(system, name) or self.options.system_prompt, cells.take("tools")[1]
         found = read_conversation(entries, key, system, tools, self.meanings.ignored, self.meanings.unused)

@@ -11,7 +11,7 @@ from zerotune.data.rows import Conversation, Message, message
 from zerotune.errors import UserError, suggestion
 
 MAX_MESSAGES = 2000
-USUAL_KEYS = {keys: keys for keys in (("role", "content"), ("from", "value"))}
+USUAL_KEYS = {("role", "content"), ("from", "value")}
 
 Entry = dict[str, tuple[str, Any]]  # A message as typed: for each meaning, its key and value.
 
@@ -62,8 +62,8 @@ def is_message(value: Any) -> bool:
 
 def _by_meaning(entries: list[dict[str, Any]], ignored: Collection[str], unused: set[str]) -> Iterator[Entry]:
     for typed in entries:
-        if (usual := USUAL_KEYS.get(tuple(typed))) and typed[usual[0]] is not None:
-            yield {"role": (usual[0], typed[usual[0]]), "content": (usual[1], typed[usual[1]])}
+        if (keys := tuple(typed)) in USUAL_KEYS and typed[keys[0]] is not None:
+            yield {"role": (keys[0], typed[keys[0]]), "content": (keys[1], typed[keys[1]])}
         else:
             for values in _messages_in(by_normal_key(typed)):
                 yield _entry(values, ignored, unused)

@@ -51,7 +51,10 @@ class Dialect:
                 "--mode chat needs a chat template, and this tokenizer has none. Give --chat_template chatml, "
                 "or use --mode raw."
             ) from None
-        self.variables = dict(tokenizer.special_tokens_map)
+        # Each variable costs time in every rendering.
+        self.variables = {
+            name: text for name, text in tokenizer.special_tokens_map.items() if name in "".join(self.sources)
+        }
         # A rewrite changes what a conversation's messages say; a spelling only how the template is handed one.
         self.rewrites: list[Callable[[Conversation], Conversation]] = []
         self.spellings: list[Spelling] = []
