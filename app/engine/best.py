@@ -21,7 +21,9 @@ class Criterion:
         if not (options.best_metric or options.early_stopping_patience):
             return None
         if not sets:
-            raise UserError("--best_metric and --early_stopping_patience need an evaluation set. Give --eval_path or --val_size.")
+            raise UserError(
+                "--best_metric and --early_stopping_patience need an evaluation set. Give --eval_path or --val_size."
+            )
         name, _, score = (options.best_metric or "loss").rpartition("/")
         scores = ["loss", *["perplexity"] * has_perplexity, "accuracy", *score_names(options.eval_metrics)]
         for word, known, kind in ((score, scores, "scores"), (name or sets[0], sets, "sets")):

@@ -78,6 +78,10 @@ def shown(model, file_of, tokenizer):
         ({"messages": [USER], "response": "Four."}, [ANSWERED]),
         ({"messages": [ANSWER]}, ["«Four.</s>»"]),
         ([USER, ANSWER], [ANSWERED]),
+        (
+            {"question": "Sum?", "reasoning": "Hm.", "answer": "a</think>"},
+            [ASKED + "«<think>\nHm.\n</think>\n\na</think>]»"],
+        ),
         ({"messages": [USER | {"weight": 1}, ANSWER], "role": "doctor", "images": "[]"}, [ANSWERED]),
         (
             {"conversation": [{"human": "Sum?", "bot": "Four.", "loss": 0}, {"input": "Sum?", "output": "Four."}]},

@@ -15,7 +15,7 @@ REASONING = "reasoning_content reasoning thinking"
 COLUMNS = _by_name(
     {
         "conversation": "messages conversations conversation",
-        "prompt": "instruction prompt question query problem inputs message_1",
+        "prompt": "instruction prompt question query problem inputs request message_1",
         "input": "input",
         "context": "context contexts passage passages paragraph article document documents background knowledge "
         "schema sql_context content dialogue",

@@ -37,7 +37,7 @@ class ChatTemplate(Template):
         so_far, stop, checked = "", "", 0
         for place in answers:
             answer, variables = messages[place], conversation.variables
-            has_reasoning = "reasoning_content" in answer or typed_block(answer["content"])
+            has_reasoning = "reasoning_content" in answer or typed_block(answer)
             if has_reasoning:
                 variables = thinking.switch | (variables or {})
             render = functools.partial(self.dialect.render, tools=tools, variables=variables)

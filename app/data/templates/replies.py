@@ -13,7 +13,7 @@ from zerotune.data.rows import Message
 from zerotune.data.templates.completeness import missing_part
 from zerotune.data.templates.dialect import ANSWER, QUESTION, REMEDY, Dialect
 from zerotune.data.templates.rewriting import without
-from zerotune.data.templates.thinking import CLOSING_TAG, Thinking, typed_block
+from zerotune.data.templates.thinking import CLOSING_TAG, Thinking, typed_block, with_reasoning_apart
 from zerotune.errors import UserError
 
 MARK = "ENDOFCONTEXT7f3a"
@@ -33,23 +33,23 @@ class Replies:
 
     def to(self, asked: Asked, answer: Message, ending: str) -> str:
         """Through `ending`, in which the template ends such a turn."""
-        if typed := typed_block(answer["content"]):
-            reasoning, text = typed[1].strip(), answer["content"][typed.end() :]
-            cue, turn = self._cue_and_turn(asked, without(answer, "reasoning_content") | {"content": text})
+        typed = ""  # the reasoning block as the content has it
+        if found := typed_block(answer):
+            typed = "" if "reasoning_content" in answer else found[0]
+            answer = with_reasoning_apart(answer)
         else:
-            reasoning, text = answer.get("reasoning_content", ""), answer["content"]
             cue, turn = self._cue_and_turn(asked, answer)
             if turn.startswith(cue) and self._is_whole(asked.prompt, turn[len(cue) :], answer, ending):
                 return turn[len(cue) :]
-        bare = without(answer, "reasoning_content") | {"content": text}
-        if reasoning and not typed:
+        reasoning, bare = answer.get("reasoning_content", ""), without(answer, "reasoning_content")
+        if found or reasoning:
             cue, turn = self._cue_and_turn(asked, bare)
         header = self._header(asked, cue, turn)
         body = self._body(asked, bare, turn, header, ending)
         space = header[len(cue) :] if header.startswith(cue) else ""  # as in "[/INST] "
-        block = self.thinking.block(asked.prompt, reasoning, typed[0] if typed else "")
+        block = self.thinking.block(asked.prompt, reasoning, typed)
         reply = (space if space.isspace() else "") + block + body
-        if part := missing_part(reply, answer | {"content": text}):
+        if part := missing_part(reply, answer):
             part = missing_part(turn, bare) or part
             raise UserError(f"the chat template leaves out some of an answer's {part}. {REMEDY}")
         closes_twice = reasoning and CLOSING_TAG in body and CLOSING_TAG not in plain_text(bare)

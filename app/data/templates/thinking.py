@@ -55,13 +55,17 @@ class Thinking:
         return self.opening + reasoning + self.closing if reasoning else ""
 
 
-def typed_block(content: str) -> re.Match[str] | None:
-    return TYPED_BLOCK.match(content) if CLOSING_TAG in content else None
+def typed_block(turn: Message) -> re.Match[str] | None:
+    """The reasoning that opens a turn's content. Where that has a field, a lone closing tag is just text."""
+    content = turn["content"]
+    if CLOSING_TAG not in content or ("reasoning_content" in turn and OPENING_TAG not in content):
+        return None
+    return TYPED_BLOCK.match(content)
 
 
 def with_reasoning_apart(turn: Message) -> Message:
     """Moves a <think> block that opens the content to where templates look for reasoning."""
-    if turn["role"] != "assistant" or not (found := typed_block(turn["content"])):
+    if turn["role"] != "assistant" or not (found := typed_block(turn)):
         return turn
     turn = turn | {"content": turn["content"][found.end() :]}
     reasoning = "\n".join(filter(None, [turn.get("reasoning_content"), found[1].strip()]))
