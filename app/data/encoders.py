@@ -1,5 +1,6 @@
 """Rows to examples, for each objective: tokens and labels within the limits."""
 
+import functools
 from abc import ABC, abstractmethod
 from typing import NamedTuple
 
@@ -92,6 +93,15 @@ class Encoder(ABC):
                 )
         return ids
 
+    def _checked_text(self, ids: list[int]) -> list[int]:
+        """Most tokenizers have no id that their model lacks."""
+        return self._checked(ids) if self._has_surplus_tokens else ids
+
+    @functools.cached_property
+    def _has_surplus_tokens(self) -> bool:
+        tokenizer = self.text_template.tokenizer
+        return max([tokenizer.vocab_size - 1, *tokenizer.added_tokens_decoder]) >= self.vocabulary.size
+
 
 class CausalEncoder(Encoder):
     takes = "prompts with answers, conversations, text or token ids"
@@ -133,7 +143,7 @@ class CausalEncoder(Encoder):
         closing = [] if end is None else [end]
         is_closed = closing and row.text.rstrip().endswith(template.tokenizer.eos_token)
         ids = template.encode(row.text.rstrip() if is_closed else row.text)
-        ids = self._checked(without_ends(ids, leading, closing) + closing)
+        ids = self._checked_text(without_ends(ids, leading, closing) + closing)
         if self.max_len <= len(leading):
             raise UserError(f"--max_len {self.max_len} leaves no room beside the tokenizer's leading tokens. Raise it.")
         sequences = (leading + piece for piece in _pieces(ids, self.max_len - len(leading)))
@@ -162,7 +172,7 @@ class CausalEncoder(Encoder):
                 answer = [*answer[: room - len(template.stop_after_cut)], *template.stop_after_cut]
             question = (ids + prompt, plain_text(row.messages[place]))
             unlabelled = len(prompt) - template.labelled_prompt_tokens
-            ids += self._checked(prompt + answer)
+            ids += self._checked_text(prompt + answer)
             labels += [UNLABELLED] * unlabelled + prompt[unlabelled:] + answer
             if turn.restarts:
                 sequences.append(sequence)

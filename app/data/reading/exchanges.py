@@ -25,13 +25,12 @@ class ExchangeReader:
 
     def messages(self, entries: Any, key: str, cells: Cells) -> Conversation:
         """With the row's system prompt, tools and template variables."""
-        if entries == [] and cells.keys.keys().isdisjoint(SETTINGS):  # as most rows with a prompt and an answer are
-            return Conversation(
-                [message("system", self.options.system_prompt)] if self.options.system_prompt else [], []
-            )
+        ignored, unused = self.meanings.ignored, self.meanings.unused
+        if cells.keys.keys().isdisjoint(SETTINGS):  # as in most rows
+            return read_conversation(entries, key, self.options.system_prompt, None, ignored, unused)
         name, system = cells.take("system")
         system, tools = text_of(system, name) or self.options.system_prompt, cells.take("tools")[1]
-        found = read_conversation(entries, key, system, tools, self.meanings.ignored, self.meanings.unused)
+        found = read_conversation(entries, key, system, tools, ignored, unused)
         name, variables = cells.take("template variables")
         if not (variables := structure(variables, name)):
             return found
@@ -97,9 +96,10 @@ class ExchangeReader:
         if not isinstance(value, list):
             answer = text_of(value, key)
             return prompt._replace(answers=[]) if answer is None else prompt.with_answer(message("assistant", answer))
-        own, asked = without_system(self.messages(value, key, cells).messages), without_system(prompt.messages)
-        if own[: len(asked)] == asked:  # It holds the whole conversation.
-            value = value[len(value) - len(own) + len(asked) :]
+        if len(value) > 1:
+            own, asked = without_system(self.messages(value, key, cells).messages), without_system(prompt.messages)
+            if own[: len(asked)] == asked:  # It holds the whole conversation.
+                value = value[len(value) - len(own) + len(asked) :]
         whole = self.messages(prompt.messages + value, key, cells)
         return whole._replace(answers=[place for place in whole.answers if place >= len(prompt.messages)])
 

@@ -12,6 +12,7 @@ from zerotune.errors import UserError, suggestion
 
 MAX_MESSAGES = 2000
 USUAL_KEYS = {("role", "content"), ("from", "value")}
+PLAIN_ROLES = {name: role for name, role in ROLES.items() if role in ("system", "user", "assistant")}
 
 Entry = dict[str, tuple[str, Any]]  # A message as typed: for each meaning, its key and value.
 
@@ -32,14 +33,39 @@ def read_conversation(
         )
     if len(entries) > MAX_MESSAGES:
         raise UserError(f"{key!r} has {len(entries):,} messages, and the limit is {MAX_MESSAGES:,}. Split it.")
+    listed = read_tools(tools) or []
+    if messages := _plain_messages(entries):
+        learnt = [turn["role"] == "assistant" for turn in messages]
+    else:
+        messages, learnt = _any_messages(_by_meaning(entries, ignored, set() if unused is None else unused), listed)
+    added = [message("system", system)] if system and not (messages and messages[0]["role"] == "system") else []
+    # A greeting that opens the conversation answers nothing.
+    answers = [place + len(added) for place in range(1, len(messages)) if learnt[place]]
+    return Conversation(added + messages, answers, listed or None)
+
+
+def _plain_messages(entries: list[dict[str, Any]]) -> list[Message]:
+    """The quick way, for the usual conversation whose messages have only a role and a text. Else nothing."""
+    messages = []
+    for entry in entries:
+        if tuple(entry) not in USUAL_KEYS:
+            return []
+        role, content = entry.values()
+        if not (isinstance(content, str) and isinstance(role, str) and role in PLAIN_ROLES):
+            return []
+        messages.append({"role": PLAIN_ROLES[role], "content": text_of(content, "content")})
+    return messages
+
+
+def _any_messages(entries: Iterator[Entry], tools: list[dict[str, Any]]) -> tuple[list[Message], list[bool]]:
+    """The messages, and whether each is learnt. Tools that they list are added to `tools`."""
     messages: list[Message] = []
     learnt: list[bool] = []
-    listed = read_tools(tools) or []
-    for entry in _by_meaning(entries, ignored, set() if unused is None else unused):
+    for entry in entries:
         found = _message(entry)
         is_learnt = _is_learnt(entry, found)
         if "tools" in entry:
-            listed += [tool for tool in read_tools(entry["tools"][1]) or () if tool not in listed]
+            tools += [tool for tool in read_tools(entry["tools"][1]) or () if tool not in tools]
         if "tool_calls" in found and messages and messages[-1]["role"] == "assistant":
             if is_learnt != learnt[-1] and (messages[-1]["content"] or "tool_calls" in messages[-1]):
                 raise UserError("a tool call and the message before it are one turn. Give both the same loss flag.")
@@ -48,12 +74,8 @@ def read_conversation(
             messages.append(found)
             learnt.append(is_learnt)
     link_results_to_calls(messages)
-    if listed:
-        drop_foreign_arguments(messages, listed)
-    added = [message("system", system)] if system and not (messages and messages[0]["role"] == "system") else []
-    # A greeting that opens the conversation answers nothing.
-    answers = [place + len(added) for place in range(1, len(messages)) if learnt[place]]
-    return Conversation(added + messages, answers, listed or None)
+    drop_foreign_arguments(messages, tools)
+    return messages, learnt
 
 
 def is_message(value: Any) -> bool:

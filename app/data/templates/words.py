@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import operator
 import re
 from collections.abc import Callable
 from typing import Any
@@ -50,10 +51,11 @@ class WordMemory:
         words, known = WORDS.findall(text), self.known
         if len(known) > MOST_WORDS:
             known = self.known = {}
-        if new := list(dict.fromkeys(itertools.filterfalse(known.__contains__, words))):
-            known.update(zip(new, map(tuple, self.encode_all(new)), strict=True))
-        ids = list(itertools.chain.from_iterable(map(known.__getitem__, words)))
-        for word in new:
-            if len(word) > LONGEST_WORD:
-                del known[word]
-        return ids
+        found = list(map(known.get, words))
+        places = list(itertools.compress(range(len(words)), map(operator.not_, found)))
+        if new := list(dict.fromkeys(words[place] for place in places)):
+            encoded = dict(zip(new, map(tuple, self.encode_all(new)), strict=True))
+            for place in places:
+                found[place] = encoded[words[place]]
+            known.update((word, ids) for word, ids in encoded.items() if len(word) <= LONGEST_WORD)
+        return list(itertools.chain.from_iterable(found))  # type: ignore[arg-type]
