@@ -151,6 +151,7 @@ def record_of(job: Job, course: Course, earlier: RunRecord | None) -> RunRecord:
     identity: Values = {
         "the model's weights": [source.base_fingerprint, source.adapter and weights_fingerprint(source.adapter)],
         "the checksum of the model's weights": source.checksums,
+        "the list of added tokens": source.given_token_ids,
         "the model's config": computing_settings(source.config),
     }
     identity |= (

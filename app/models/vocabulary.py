@@ -49,6 +49,7 @@ def read_template(path: Path) -> str:
 def markers_of(tokenizer: Any, owner: Any | None) -> list[AddedToken]:
     """Those that `tokenizer`'s template writes. Its `owner`, if it came from a model, knows which are tokens."""
     dialect = Dialect(tokenizer)
+    # With a system turn of our own, since a default one may mention tags.
     turns = [message("system", "SYSTEM"), QUESTION, ANSWER, QUESTION]
     plain = dialect.trial(turns, generation=True) + dialect.trial(turns[:3])
     whole = plain + dialect.trial([*TOOL_USE.messages, ANSWER | THOUGHT], TOOL_USE.tools)
@@ -56,8 +57,7 @@ def markers_of(tokenizer: Any, owner: Any | None) -> list[AddedToken]:
         return [
             token for token in owner.added_tokens_decoder.values() if token.content.strip() and token.content in whole
         ]
-    framing = plain.rpartition("SYSTEM")[2]  # A default system prompt may mention tags.
-    names = dict.fromkeys(BARRED_MARKER.findall(whole) + PLAIN_MARKER.findall(framing))
+    names = dict.fromkeys(BARRED_MARKER.findall(whole) + PLAIN_MARKER.findall(plain))
     return [AddedToken(name, special=True, normalized=False) for name in names]
 
 

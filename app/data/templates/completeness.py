@@ -13,9 +13,11 @@ WORD = re.compile(r"\w+")
 def missing_part(text: str, turn: Message) -> str | None:
     if not holds(text, turn["content"]):
         return "text"
-    if not holds(text, turn.get("reasoning_content", "")):
+    if "reasoning_content" in turn and not holds(text, turn["reasoning_content"]):
         return "reasoning"
-    calls = [call["function"] for call in turn.get("tool_calls", ())]
+    if "tool_calls" not in turn:
+        return None
+    calls = [call["function"] for call in turn["tool_calls"]]
     names = [call["name"] for call in calls]
     if any(text.count(name) < names.count(name) for name in names):
         return "tool calls"

@@ -51,6 +51,8 @@ class Dialect:
                 "--mode chat needs a chat template, and this tokenizer has none. Give --chat_template chatml, "
                 "or use --mode raw."
             ) from None
+        for source in self.sources:
+            _compile(source)
         # Each variable costs time in every rendering.
         self.variables = {
             name: text for name, text in tokenizer.special_tokens_map.items() if name in "".join(self.sources)
@@ -75,10 +77,6 @@ class Dialect:
                 add_generation_prompt=generation,
                 **self.variables | (variables or {}),
             )
-        except jinja2.TemplateSyntaxError as error:
-            raise UserError(
-                f"The chat template is not valid Jinja, in line {error.lineno}: {error.message}. Mend it."
-            ) from None
         except Exception as error:  # A template is a program, and can fail as any does.
             raise UserError(f"the chat template refuses these messages: {str(error).rstrip('.')}. {REMEDY}") from None
         return str(texts[0])
@@ -150,6 +148,19 @@ class Dialect:
             return True
         self._adopt(choices, "THOUGHT", [QUESTION, CALL | THOUGHT], TOOL_USE.tools)
         return False
+
+
+def _compile(source: str) -> None:
+    """transformers keeps the result, and renders with it."""
+    from transformers.utils.chat_template_utils import _compile_jinja_template
+
+    try:
+        template = _compile_jinja_template(source)
+    except jinja2.TemplateSyntaxError as error:
+        raise UserError(
+            f"The chat template is not valid Jinja, in line {error.lineno}: {error.message}. Mend it."
+        ) from None
+    template.globals = dict(template.globals)  # Jinja copies these for each rendering, and a ChainMap slowly.
 
 
 def _with_fixed_date(source: str) -> str:

@@ -39,10 +39,10 @@ class Thinking:
                 break
 
     def is_opened_by(self, prompt: str) -> bool:
-        return prompt[-200:].rstrip().endswith((OPENING_TAG, self.opening.strip()))
+        return prompt.rstrip().endswith((OPENING_TAG, self.opening.strip()))
 
     def is_closed_by(self, prompt: str) -> bool:
-        return prompt[-200:].rstrip().endswith((CLOSING_TAG, self.closing.strip() or CLOSING_TAG))
+        return prompt.rstrip().endswith((CLOSING_TAG, self.closing.strip() or CLOSING_TAG))
 
     def block(self, prompt: str, reasoning: str, typed: str) -> str:
         """What stands between `prompt` and an answer's text. `typed` is the block as the row has it, if it does."""

@@ -1,5 +1,6 @@
 """Encodes each distinct word once, for tokenizers that provably treat words apart. Most of a corpus is repeats."""
 
+import functools
 import itertools
 import json
 import operator
@@ -8,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 # A word runs up to a space that follows something other than white space.
-WORDS = re.compile(r" *[^ ]+(?:(?<=\s) +[^ ]*)*| +")
+WORDS = re.compile(r" *+[^ ]++(?:(?<=\s) ++[^ ]*+)*+| +")
 # Like GPT-2's, these look at nothing behind them, and no match holds a space after anything but white space.
 KNOWN_PATTERNS = {
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|"
@@ -58,4 +59,4 @@ class WordMemory:
             for place in places:
                 found[place] = encoded[words[place]]
             known.update((word, ids) for word, ids in encoded.items() if len(word) <= LONGEST_WORD)
-        return list(itertools.chain.from_iterable(found))  # type: ignore[arg-type]
+        return functools.reduce(operator.iconcat, found, [])  # The quickest way to join many short tuples.
