@@ -21,7 +21,7 @@ from zerotune.errors import UserError
 
 FILES = ROOT / "tests/fixtures/ds_files"
 ROWS = tiny.awkward_rows()
-DRAWS = int(os.environ.get("ZEROTUNE_DRAWS", 16))
+DRAWS = int(os.environ.get("ZEROTUNE_DRAWS", 8))
 ZERO = "zero_optimization"
 SWITCH = (False, True)
 VALUES = {

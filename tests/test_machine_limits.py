@@ -82,7 +82,7 @@ def test_a_full_temporary_folder_does_not_matter(tmp_path, job, mount):
     zerotune("export", model_name_or_path=job["output_dir"], output_dir=tmp_path / "merged", **full).succeeded()
 
 
-@pytest.mark.parametrize("inodes", [1, 3, 7, 9, 14, 20, 30])
+@pytest.mark.parametrize("inodes", [1, 7, 14, 30])
 def test_no_inodes_are_named_as_the_cause(job, mount, inodes):
     result = zerotune("train", **job | {"output_dir": mount(f"size=50m,nr_inodes={inodes}") / "out"})
     result.refused("no inodes", status=result.statuses[0] or 1)

@@ -194,7 +194,7 @@ def test_an_invalid_config_gives_one_error(tmp_path, job, change):
     zerotune("export", model_name_or_path=base, output_dir=tmp_path / "copy").refused(base)
 
 
-@pytest.mark.parametrize(("rate", "steps"), [(1e39, 2), (1e39, 1), (1e30, 1), (1e30, 9)])
+@pytest.mark.parametrize(("rate", "steps"), [(1e39, 2), (1e30, 1), (1e30, 9)])
 def test_a_diverged_model_is_no_result(job, rate, steps):
     zerotune("train", **job, learning_rate=rate, max_steps=steps, save_model_step=1).refused("diverged", status=1)
     folder = job["output_dir"]

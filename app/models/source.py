@@ -102,7 +102,7 @@ class ModelSource:
     def with_room_for(self, tokens: RowStarts) -> "ModelSource":
         """Many models have spare rows already."""
         grown = replace(self, row_starts=self.row_starts | tokens)
-        if max(tokens, default=0) < self.vocab_size:
+        if all(token < self.vocab_size for token in tokens):
             return grown
         config = with_vocab_size(self.config, max(tokens) + 1)
         return replace(grown, config=config, base_vocab_size=self.base_vocab_size or self.vocab_size)

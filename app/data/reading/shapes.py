@@ -65,6 +65,8 @@ class RowReader:
             self.shapes = [pair, conversation]
         else:
             self.shapes = [tokens, segments, preference, conversation, pair, text]
+        # In a file of questions, `text` is often just something to hand back with the answer.
+        self.must_repeat = MUST_REPEAT if needs_answers else MUST_REPEAT - {"text"}
         self._last_keys: dict[str, list[str]] | None = None
         self._fitting: list[Shape] = []
 
@@ -89,7 +91,7 @@ class RowReader:
             return BadAnswer()
         for meaning in sorted(cells.untaken):
             for key, value in cells.take_all(meaning):
-                if meaning not in shape.spare or (meaning in MUST_REPEAT and not _repeats(value, row)):
+                if meaning not in shape.spare or (meaning in self.must_repeat and not _repeats(value, row)):
                     raise UserError(f"the column {key!r} {MISFIT}, {or_ignore(key)}")
                 self.unused_keys.add(key)
         return row
