@@ -19,6 +19,7 @@ from zerotune.data.holding_out import Subset, count_also_trained, first_examples
 from zerotune.data.pipeline import Pipeline
 from zerotune.data.reading import corpora
 from zerotune.data.reading.corpora import Corpus
+from zerotune.data.reading.exchanges import without_last_answer
 from zerotune.data.reading.locations import absolute
 from zerotune.data.reading.records import Place, located
 from zerotune.data.reading.shapes import RowReader
@@ -88,7 +89,8 @@ def open_sets(cache: TokenCache, seed: int, reads_training: bool) -> Sets:
     data = cache.encoder.options
     evaluated, tested = corpora.evaluation_corpora(data), corpora.final_test_corpora(data)
     eval_sets, test_sets = list(map(cache.dataset, evaluated)), list(map(cache.dataset, tested))
-    trained, sources = (corpora.training_corpora(data), training_sources(cache)) if reads_training else ([], [])
+    trained = corpora.training_corpora(data) if reads_training else []
+    sources = training_sources(cache, trained) if reads_training else []
     cache.trim()
     pairs = zip([*eval_sets, *test_sets, *sources], evaluated + tested + trained, strict=False)  # Shards come last.
     pipelines = {dataset: Pipeline(corpus, cache.encoder) for dataset, corpus in pairs}
@@ -100,10 +102,10 @@ def open_sets(cache: TokenCache, seed: int, reads_training: bool) -> Sets:
     return Sets(sources, eval_sets, test_sets, pipelines)
 
 
-def training_sources(cache: TokenCache) -> list[PromptDataset]:
+def training_sources(cache: TokenCache, trained: list[Corpus]) -> list[PromptDataset]:
     """Files of rows, then parallel text, then shards."""
     shards = shard_corpora(cache.encoder)
-    return _named_apart([*map(cache.dataset, corpora.training_corpora(cache.encoder.options)), *shards])
+    return _named_apart([*map(cache.dataset, trained), *shards])
 
 
 def shard_corpora(encoder: Encoder) -> list[PromptDataset]:
@@ -157,10 +159,7 @@ def read_prompts(
 def _prompt_of(row: Row) -> Conversation:
     if not isinstance(row, Conversation | Preference):
         raise UserError("this row holds no prompt. Give one as text.")
-    if isinstance(row, Preference):
-        return row.prompt
-    is_answered = row.messages and row.messages[-1]["role"] == "assistant"
-    return row._replace(messages=row.messages[:-1]) if is_answered else row
+    return row.prompt if isinstance(row, Preference) else without_last_answer(row)
 
 
 def _settle_rendering(source: ModelSource, options: DataOptions) -> tuple[DataOptions, Template | None]:

@@ -8,6 +8,7 @@ from zerotune.config.data_options import ShardOptions
 from zerotune.config.ds_file import run_options
 from zerotune.config.options import RunOptions
 from zerotune.config.values import Values, build
+from zerotune.data.reading.corpora import training_corpora
 from zerotune.data.storage.cache import TokenCache
 from zerotune.data.storage.sharded import METADATA_FILE, write_corpus
 from zerotune.errors import UserError, cause_and_remedy
@@ -35,7 +36,7 @@ def run(given: Values) -> None:
 def _write(options: RunOptions, shard_size: int, aside: Path, folder: Path) -> list[str]:
     _, encoder = settle_data(ModelSource.for_run(options), options.data)
     cache = TokenCache(encoder)
-    sources, reports = training_sources(cache), []
+    sources, reports = training_sources(cache, training_corpora(encoder.options)), []
     cache.trim()
     for source in sources:
         name = source.name.replace("/", "-") if len(sources) > 1 else ""

@@ -96,9 +96,9 @@ ROLES = _by_name(
         "tool": "tool observation function tool_response function_response ipython environment",
     }
 )
-# A round is a question and its answer in one object, under these keys or under the roles' names.
-ROUND_KEYS = {name: role for name, role in ROLES.items() if role not in ("call", "tool")}
-ROUND_KEYS |= {"input": "user", "output": "assistant"}
+PLAIN_ROLES = {name: role for name, role in ROLES.items() if role in ("system", "user", "assistant")}
+# A round is a question and its answer in one object, under these keys.
+ROUND_KEYS = PLAIN_ROLES | {"input": "user", "output": "assistant"}
 
 # The types of the parts that a message's content can be a list of.
 PARTS = _by_name(

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterator
 from typing import Any
 
 from zerotune.data.reading.cells import by_normal_key, flag_of, is_empty, normal, or_ignore, text_of
-from zerotune.data.reading.columns import MESSAGE_KEYS, MESSAGE_REFUSALS, PARTS, ROLES, ROUND_KEYS
+from zerotune.data.reading.columns import MESSAGE_KEYS, MESSAGE_REFUSALS, PARTS, PLAIN_ROLES, ROLES, ROUND_KEYS
 from zerotune.data.reading.json_text import as_json, with_numbers
 from zerotune.data.reading.tools import drop_foreign_arguments, link_results_to_calls, read_calls, read_tools
 from zerotune.data.rows import Conversation, Message, message
@@ -12,7 +12,6 @@ from zerotune.errors import UserError, suggestion
 
 MAX_MESSAGES = 2000
 USUAL_KEYS = {("role", "content"), ("from", "value")}
-PLAIN_ROLES = {name: role for name, role in ROLES.items() if role in ("system", "user", "assistant")}
 
 Entry = dict[str, tuple[str, Any]]  # A message as typed: for each meaning, its key and value.
 
@@ -33,7 +32,7 @@ def read_conversation(
         )
     if len(entries) > MAX_MESSAGES:
         raise UserError(f"{key!r} has {len(entries):,} messages, and the limit is {MAX_MESSAGES:,}. Split it.")
-    listed = read_tools(tools) or []
+    listed = read_tools(tools)
     if messages := _plain_messages(entries):
         learnt = [turn["role"] == "assistant" for turn in messages]
     else:
@@ -65,7 +64,7 @@ def _any_messages(entries: Iterator[Entry], tools: list[dict[str, Any]]) -> tupl
         found = _message(entry)
         is_learnt = _is_learnt(entry, found)
         if "tools" in entry:
-            tools += [tool for tool in read_tools(entry["tools"][1]) or () if tool not in tools]
+            tools += [tool for tool in read_tools(entry["tools"][1]) if tool not in tools]
         if "tool_calls" in found and messages and messages[-1]["role"] == "assistant":
             if is_learnt != learnt[-1] and (messages[-1]["content"] or "tool_calls" in messages[-1]):
                 raise UserError("a tool call and the message before it are one turn. Give both the same loss flag.")

@@ -11,13 +11,13 @@ from zerotune.errors import UserError
 MAY_BE_NULL = ("default", "const")
 
 
-def read_tools(value: Any) -> list[dict[str, Any]] | None:
+def read_tools(value: Any) -> list[dict[str, Any]]:
     if not value:
-        return None
+        return []
     tools = [
         {"type": "function", "function": tool} if entry is tool else entry for entry, tool in _objects(value, "tools")
     ]
-    return _without_nulls(tools) or None
+    return _without_nulls(tools)
 
 
 def read_calls(value: Any, key: str) -> list[dict[str, Any]]:
